@@ -172,12 +172,3 @@ def test_gather_into_one_tensor():
         out = torch.zeros(6)
         dist.gather_single(tensor([1.0, 2.0]), out, dst=1)
     assert out.tolist() == [1, 2] * 3
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_tensors():
-    with fakepg.init(1, 3):
-        x, out = torch.ones(2, device="cuda"), torch.zeros(6, device="cuda")
-        dist.all_reduce(x, async_op=True).get_future().wait()
-        dist.all_gather_into_tensor(out, x)
-    assert out.tolist() == [3] * 6

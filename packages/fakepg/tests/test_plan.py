@@ -2,7 +2,6 @@ import textwrap
 
 import planned_job
 import pytest
-import torch
 
 import fakepg
 
@@ -179,21 +178,3 @@ def test_a_sweep_ranks_what_fits(cli, tmp_path):
         True,
     )
     assert cli(*flags[:3], "train.py", "1x20").returncode == 1
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_the_peak_is_what_a_gpu_allocates(python, tmp_path):
-    script = """
-        import torch
-        layer = torch.nn.TransformerEncoderLayer(2048, 16, 8192, batch_first=True)
-        model = torch.nn.TransformerEncoder(layer, 4).to("cuda", torch.bfloat16)
-        optimizer = torch.optim.AdamW(model.parameters())
-        for _ in range(3):
-            model(torch.ones(8, 1024, 2048, device="cuda", dtype=torch.bfloat16)).sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        print(torch.cuda.max_memory_allocated())
-    """
-    truth = int(python("train.py", script=script).stdout)
-    planned = fakepg.plan(tmp_path / "train.py", world_size=1).worst.peak_allocated
-    assert planned == pytest.approx(truth, rel=0.03)

@@ -201,13 +201,3 @@ def test_many_calls_pending_at_once():
     for work in [post(n) for n in range(len(boxes))]:
         work.wait()
     assert rank == 0 or boxes.flatten().tolist() == list(range(len(boxes)))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@both_rules
-def test_ranks_share_one_gpu(semantics):
-    def train():
-        x = ones(10**5, device="cuda") * dist.get_rank()
-        return dist.all_reduce(x, async_op=True).get_future().wait()[0][-1].item()
-
-    assert fakepg.spawn(train, 3, semantics=semantics) == [3] * 3

@@ -183,9 +183,18 @@ def decode(data: torch.Tensor, sender: int) -> Header:
             return header
     except (ValueError, TypeError, KeyError, StopIteration, RecursionError):
         pass
+    if not any(raw):
+        raise nothing_from(sender)
     raise RuntimeError(
         f"rank {sender} sent something that is not a header of format {_FORMAT}. Use the same "
         "version of pipecomm on both ends, and make no other sends on the group in between"
+    )
+
+
+def nothing_from(sender: int) -> RuntimeError:
+    return RuntimeError(
+        f"no shapes came from rank {sender}. On a backend that plays one rank alone, such as "
+        "fakepg's mirror mode, give a Pipeline its output_like, and a Communicator its shapes"
     )
 
 

@@ -20,12 +20,15 @@ from pipecomm._tied import Ties
 
 _MOST_KINDS = 1024
 _CALLS = ("step", "evaluate", "forward")
+_REFUSED, _UNHEARD = -1, -2
+
+Microbatches = list[tuple[Layout, list[torch.Tensor]]]
 
 
 class _Notice(NamedTuple):
     """What the first stage's rank tells the others at the start of a call."""
 
-    call: int  # Its index in _CALLS, or -1 if the inputs were refused.
+    call: int  # Its index in _CALLS, or _REFUSED if the inputs were.
     is_new: int  # Whether some layouts will have to be sent.
     is_list: int
     kinds: list[int]  # Microbatches with the same input layout have the same kind.
@@ -42,6 +45,9 @@ class Pipeline:
     `tied` names the parameters that have a copy on another rank. With a `tensor_group`, whose ranks
     must have equal activations, each sends its part only. `dynamic_shapes` is for stages whose
     output shapes do not follow from the shapes of the inputs.
+
+    `output_like(stage, microbatch)` gives meta tensors like those that a stage returns for a
+    microbatch of the inputs. With it, every rank needs the inputs, and no rank sends any shapes.
     """
 
     def __init__(
@@ -56,7 +62,14 @@ class Pipeline:
         reduction: Literal["mean", "sum"] = "mean",
         tied: Mapping[str, torch.Tensor] | None = None,
         dynamic_shapes: bool = False,
+        output_like: Callable[[int, Any], Any] | None = None,
     ) -> None:
+        if output_like is not None and (dynamic_shapes or not callable(output_like)):
+            raise ValueError(
+                "output_like is a function of a stage's number and a microbatch, and is for shapes "
+                "that follow from the inputs, so not for dynamic_shapes"
+            )
+        self._output_like = output_like
         if reduction not in ("mean", "sum"):
             raise ValueError(f'reduction is "mean" or "sum", got {reduction!r}')
         self._loss_fn, self._reduction, self._is_dynamic = loss_fn, reduction, dynamic_shapes
@@ -69,14 +82,15 @@ class Pipeline:
         modules: list[Any] = list(stages) if is_many else [stages]  # type: ignore[arg-type]
         mine = report.stages[channel.rank]
         fits = len(modules) == len(mine) and all(isinstance(each, nn.Module) for each in modules)
-        digest = zlib.crc32(repr((report.program, channel.parts, dynamic_shapes)).encode())
+        settings = (report.program, channel.parts, dynamic_shapes, output_like is None)
+        digest = zlib.crc32(repr(settings).encode())
         highest, lowest, misfit = channel.largest(
             [digest, -digest, 0 if fits else 1 + channel.rank]
         )
         if highest != -lowest:
             raise ValueError(
-                "the ranks of this Pipeline differ in their schedule, dynamic_shapes or the size "
-                "of their tensor_group. Give all the same"
+                "the ranks of this Pipeline differ in their schedule, dynamic_shapes, output_like "
+                "or the size of their tensor_group. Give all the same"
             )
         if misfit:
             raise ValueError(
@@ -135,6 +149,9 @@ class Pipeline:
         if is_last and call != "forward" and self._loss_fn is None:
             raise ValueError(f"{call} needs a loss_fn on the rank that has the last stage")
         notice, microbatches = self._begin(call, inputs)
+        known = self._known if self._output_like is None else self._declared(microbatches, trains)
+        if self._channel.rank != self._first_rank:
+            microbatches = []
         weights = [size / sum(notice.sizes) for size in notice.sizes]
         weights = weights if self._reduction == "mean" else [1.0] * self._count
         targets = _microbatches.of_targets(targets, notice.sizes) if is_last else []
@@ -154,9 +171,10 @@ class Pipeline:
             self._channel,
             self._stages,
             self._last,
-            self._known,
+            known,
             notice.kinds,
             bool(notice.is_new),
+            self._output_like is not None,
             finish,
             weights if trains else None,
         )
@@ -180,21 +198,22 @@ class Pipeline:
             total = total.add(loss, alpha=weight)
         return total
 
-    def _begin(
-        self, call: str, inputs: Any
-    ) -> tuple[_Notice, list[tuple[Layout, list[torch.Tensor]]]]:
+    def _begin(self, call: str, inputs: Any) -> tuple[_Notice, Microbatches]:
         """Tell every rank about the microbatches, so that each knows what it will receive."""
-        count = self._count
-        notice, microbatches = _Notice(-1, 0, 0, [0] * count, [0] * count), []
+        count, is_first = self._count, self._channel.rank == self._first_rank
+        if self._output_like is not None:
+            if inputs is None:
+                raise ValueError("with output_like, every rank needs the inputs, or meta tensors")
+            sizes, microbatches = self._cut(call, inputs)
+            notice = _Notice(
+                _CALLS.index(call), 0, isinstance(inputs, list), [*range(count)], sizes
+            )
+            return notice, microbatches
+        notice = _Notice(_REFUSED if is_first else _UNHEARD, 0, 0, [0] * count, [0] * count)
+        microbatches = []
         try:
-            if self._channel.rank == self._first_rank:
-                given = _microbatches.of_inputs(inputs, count)
-                sizes = [_microbatches.rows(each, "a microbatch") for each in given]
-                if not all(sizes):
-                    raise ValueError(f"a microbatch cannot be empty, got sizes {sizes}")
-                for tree, tensors in map(_layout.flatten, given):
-                    tensors = tensors if call == "step" else [t.detach() for t in tensors]
-                    microbatches.append((_layout.layout_of(tree, tensors), tensors))
+            if is_first:
+                sizes, microbatches = self._cut(call, inputs)
                 seen = len(self._kinds)
                 kinds = [self._kind(call == "step", layout) for layout, _ in microbatches]
                 is_new = len(self._kinds) > seen or UNCACHED in kinds
@@ -202,11 +221,37 @@ class Pipeline:
         finally:
             notice = self._broadcast(notice)
         first = self._channel.ranks[self._first_rank]
-        if notice.call < 0:
+        if notice.call == _UNHEARD:
+            raise _layout.nothing_from(first)
+        if notice.call == _REFUSED:
             raise ValueError(f"rank {first} has refused its inputs. See the error there")
         if _CALLS[notice.call] != call:
             raise RuntimeError(f"rank {first} calls {_CALLS[notice.call]}, and this one {call}")
         return notice, microbatches
+
+    def _cut(self, call: str, inputs: Any) -> tuple[list[int], Microbatches]:
+        given = _microbatches.of_inputs(inputs, self._count)
+        sizes = [_microbatches.rows(each, "a microbatch") for each in given]
+        if not all(sizes):
+            raise ValueError(f"a microbatch cannot be empty, got sizes {sizes}")
+        microbatches = []
+        for tree, tensors in map(_layout.flatten, given):
+            tensors = tensors if call == "step" else [t.detach() for t in tensors]
+            microbatches.append((_layout.layout_of(tree, tensors), tensors))
+        return sizes, microbatches
+
+    def _declared(self, microbatches: Microbatches, trains: bool) -> dict[tuple[int, int], Layout]:
+        """What `output_like` says of each output that this rank sends or receives."""
+        assert self._output_like is not None
+        crossing = {s - 1 for s in self._stages} ^ {*self._stages}
+        layouts = {}
+        for index, (layout, tensors) in enumerate(microbatches):
+            for stage in sorted(crossing - {-1, self._last}):
+                like = self._output_like(stage, _layout.build(layout.tree, tensors))
+                tree, outputs = _layout.flatten(like)
+                outputs = outputs if trains else [each.detach() for each in outputs]
+                layouts[stage, index] = _layout.layout_of(tree, outputs)
+        return layouts
 
     def _kind(self, trains: bool, layout: Layout) -> int:
         if self._is_dynamic or len(self._kinds) >= _MOST_KINDS:

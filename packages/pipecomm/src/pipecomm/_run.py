@@ -26,17 +26,19 @@ class Run:
         known: dict[tuple[int, int], Layout],
         kinds: Sequence[int],
         is_learning: bool,
+        is_declared: bool,
         finish: Callable[[int, Any], torch.Tensor | None],
         weights: Sequence[float] | None,
     ) -> None:
         """`known` has each stage's output layout for each kind of microbatch that has been seen.
 
-        `is_learning` says that `kinds` has others. `finish` takes the last stage's output, and
-        gives its loss. `weights` are those of the losses, or None if nothing is trained.
+        `is_learning` says that `kinds` has others, and `is_declared` that `known` is the user's
+        word. `finish` takes the last stage's output, and gives its loss. `weights` are those of the
+        losses, or None if nothing is trained.
         """
         self._channel, self._stages, self._last = channel, stages, last_stage
         self._known, self._kinds, self._is_learning = known, kinds, is_learning
-        self._finish, self._weights = finish, weights
+        self._is_declared, self._finish, self._weights = is_declared, finish, weights
         self._layouts: dict[tuple[int, int], Layout] = {}
         self._unannounced: set[tuple[int, int]] = set()
         self.results: dict[Key, list[torch.Tensor]] = {}
@@ -109,6 +111,11 @@ class Run:
             self._learn(stage, microbatch, layout)
             self._unannounced.add((stage, microbatch))
         elif layout != expected:
+            if self._is_declared:
+                raise RuntimeError(
+                    f"stage {stage} gave {layout}, and output_like gave {expected}. Correct "
+                    "output_like, or leave it out"
+                )
             raise RuntimeError(
                 f"stage {stage} gave {layout}, and for inputs of the same shapes it gave "
                 f"{expected} before. Make the Pipeline with dynamic_shapes=True"

@@ -32,7 +32,10 @@ def join(stack: contextlib.ExitStack, spec: Spec, rank: int, engine: Any, agent:
 
     backend, init_method = spec.real_backend or (BACKEND, None)
     if backend == "nccl":
-        torch.cuda.set_device(rank)
+        gpus = torch.cuda.device_count()
+        torch.cuda.set_device(rank % gpus)
+        if spec.world_size > gpus:  # NCCL refuses two ranks on a GPU of what it takes for one host.
+            os.environ["NCCL_HOSTID"] = f"fakepg rank {rank}"
     dist.init_process_group(backend, init_method, rank=rank, world_size=spec.world_size)
     provided, torch_init = dist.group.WORLD, dist.init_process_group
 

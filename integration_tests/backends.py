@@ -1,0 +1,62 @@
+"""The back ends of the matrix. Each runs `body(device, *args)` on every rank."""
+
+import functools
+import os
+import tempfile
+
+import cloudpickle
+import pytest
+import torch
+import torch.distributed as dist
+
+import fakepg
+from fakepg._world.spawn import run_function
+
+ON_THE_CPU = ("world-gloo", "world-nccl", "gloo")
+ON_GPUS = ("world-cuda", "nccl")
+
+
+def has_gpu():
+    return torch.cuda.device_count() > 0  # Unlike is_available, this does not start CUDA.
+
+
+def run(backend, body, size, *args):
+    """Each rank's result. With no GPU, world-cuda emulates one, so that its bodies are run too."""
+    cloudpickle.register_pickle_by_value(__import__(body.__module__))
+    call = functools.partial(body, "cuda" if backend in ON_GPUS else "cpu", *args)
+    if backend.startswith("world"):
+        rules = "gloo" if backend == "world-gloo" else "nccl"
+        return fakepg.spawn(call, size, semantics=rules, cuda=backend == "world-cuda")
+    if backend == "nccl" and not has_gpu():
+        pytest.skip("NCCL needs a GPU")
+    if backend == "nccl" and size > torch.cuda.device_count() and (why := refusal_to_share()):
+        pytest.skip(f"there are fewer than {size} GPUs, and NCCL's ranks cannot share one: {why}")
+    return on_real_processes(backend, call, size)
+
+
+def on_real_processes(backend, call, size, timeout=240, **environment):
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    with tempfile.TemporaryDirectory() as folder:
+        return run_function(
+            call,
+            size,
+            real_backend=(backend, f"file://{folder}/store"),
+            environment={**loopback, **os.environ, **environment},
+            timeout=timeout,
+        )
+
+
+@functools.cache
+def refusal_to_share():
+    """None if two ranks of NCCL work on one GPU."""
+
+    def count():
+        dist.all_reduce(one := torch.ones(1, device="cuda"))
+        assert one.item() == 2
+
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    try:
+        on_real_processes("nccl", count, 2, timeout=90, CUDA_VISIBLE_DEVICES=first)
+    except RuntimeError as error:
+        return " ".join(str(error).split())[:300]
+    return None

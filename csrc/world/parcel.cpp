@@ -19,7 +19,13 @@ at::Tensor hostLike(const at::Tensor& tensor) {
 }
 
 // CUDA tensors, too, travel through the host.
-at::Tensor hostCopy(const at::Tensor& tensor) { return hostLike(tensor).copy_(tensor); }
+at::Tensor hostCopy(const at::Tensor& tensor) {
+  const at::Tensor copy = hostLike(tensor);
+  if (!isPlainMemory(tensor) || tensor.numel() == 0) return copy.copy_(tensor);
+  // Copies are compared by their bytes, and `copy_` would make each byte of unwritten bools 0 or 1.
+  std::memcpy(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes());
+  return copy;
+}
 
 bool overlap(const at::Tensor& a, const at::Tensor& b) {
   if (a.is_sparse() || b.is_sparse()) return a.is_same(b);
@@ -102,7 +108,7 @@ Bytes Parcel::writable(const at::Tensor& tensor) {
   }
   // A copy and not blank memory, since a receive may be longer than its send.
   staged_.push_back({tensor.alias(), hostCopy(tensor)});
-  if (guarded_) outputs_.push_back({staged_.back().original, staged_.back().copy.clone()});
+  if (guarded_) outputs_.push_back({staged_.back().original, hostCopy(staged_.back().copy)});
   return bytesOf(staged_.back().copy);
 }
 

@@ -155,3 +155,73 @@ def test_a_kernel_that_only_cuda_has_is_named():
     with pytest.raises(RuntimeError, match="invalid device ordinal 2: a node has 2 GPUs"):
         fakepg.spawn(lambda: torch.cuda.set_device(2), 2, cuda=True)
     assert fakepg.spawn(torch.cuda.is_available, 1) == [False]
+
+
+def test_what_goes_to_the_host_is_a_copy():
+    def run():
+        from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel
+        from torch.distributed.fsdp import StateDictType as Type
+
+        x = torch.zeros(2, device="cuda")
+        snapshots = [x.cpu(), x.to("cpu"), x.to(device="cpu", non_blocking=True)]
+        assert x.to(x.device) is x.cuda() is x
+        x += 1
+        assert [each.tolist() for each in snapshots] == [[0, 0]] * 3
+
+        torch.manual_seed(0)
+        layer = torch.nn.Linear(64, 64).cuda()
+        expected = {name: each.clone() for name, each in layer.state_dict().items()}
+        model = FullyShardedDataParallel(layer, device_id=0, use_orig_params=True)
+        with model.state_dict_type(model, Type.FULL_STATE_DICT, FullStateDictConfig(True)):
+            torch.testing.assert_close(model.state_dict(), expected)
+
+    fakepg.spawn(run, 2, cuda=True)
+
+
+def test_the_older_and_lower_spellings_that_frameworks_use():
+    def run():
+        from torch.cuda import _lazy_call, _lazy_init
+
+        _lazy_init()
+        state, first = torch.cuda.random.get_rng_state("cuda"), torch.rand(3, device="cuda")
+        _lazy_call(lambda: torch.cuda.default_generators[1].set_state(state))
+        assert torch.equal(torch.rand(3, device="cuda"), first)
+        x = torch.cuda.LongTensor([3]).type("torch.cuda.HalfTensor")
+        assert (x.type(), x.type(x.type()).tolist()) == ("torch.cuda.HalfTensor", [3])
+        for capture in (torch.cuda.CUDAGraph, torch.cuda.graph_pool_handle):
+            with pytest.raises(NotImplementedError, match="CUDA graphs need a GPU"):
+                capture()
+
+    fakepg.spawn(run, 2, cuda=True)
+
+
+def test_flex_attention_gives_torchs_result_and_has_a_backward():
+    def attend(has_backward):
+        from torch.nn.attention import flex_attention as flex
+
+        torch.manual_seed(0)
+        q, k = torch.randn(2, 4, 160, 16), torch.randn(2, 2, 160, 16)
+        documents, slopes = torch.arange(320).view(2, 160) // 50, torch.rand(4)
+
+        def sees(b, h, i, j):  # The first query sees nothing.
+            return (j < i) & (documents[b, i] == documents[b, j])
+
+        def biased(score, b, h, i, j):
+            return score + slopes[h] * (j - i)
+
+        mask = flex.create_block_mask(sees, 2, None, 160, 160, device="cpu", BLOCK_SIZE=16)
+        results = [
+            flex.flex_attention(q, k, k, enable_gqa=True, **settings)
+            for settings in ({}, {"block_mask": mask}, {"score_mod": biased, "scale": 0.1})
+        ]
+        if has_backward:
+            q.requires_grad_()
+            dense = flex.create_mask(sees, 2, 1, 160, 160, "cpu")
+            ours = torch.compile(flex.flex_attention)(q, k, k, block_mask=mask, enable_gqa=True)
+            true = torch.nn.functional.scaled_dot_product_attention(q, k, k, dense, enable_gqa=True)
+            gradients = (torch.autograd.grad(y.square().sum(), q) for y in (ours, true))
+            torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+        return results
+
+    emulated, real = (fakepg.spawn(attend, 1, (on,), cuda=on) for on in (True, False))
+    torch.testing.assert_close(emulated, real)

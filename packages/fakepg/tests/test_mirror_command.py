@@ -80,3 +80,20 @@ def test_a_wrong_command_line_is_refused_before_anything_runs(
     assert main(arguments.split()) == 2
     out, error = capsys.readouterr()
     assert (out, message in error) == ("", True)
+
+
+def test_a_sharded_checkpoint_is_not_written_and_an_older_one_stays(cli, tmp_path):
+    script = """
+        import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+        from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+        dist.init_process_group("gloo")
+        weight = torch.arange(8.0) + dist.get_world_size()
+        mesh = DeviceMesh("cpu", range(dist.get_world_size()))
+        dcp.save({"weight": distribute_tensor(weight, mesh, [Shard(0)])}, checkpoint_id="saved")
+    """
+    whole = cli("mirror", "--world-size=1", "train.py", script=script)
+    before = {path: path.read_bytes() for path in (tmp_path / "saved").iterdir()}
+    part = cli("mirror", "--world-size=4", "train.py")
+    assert (whole.returncode, part.returncode) == (0, 0), part.stderr
+    assert ["was not written" in each.stderr for each in (whole, part)] == [False, True]
+    assert {path: path.read_bytes() for path in (tmp_path / "saved").iterdir()} == before != {}

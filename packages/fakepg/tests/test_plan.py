@@ -23,12 +23,13 @@ HEAD = """import sys, torch, torch.distributed as dist
 dist.init_process_group("nccl")
 x = torch.ones(10_000, 10_000, dtype=torch.bfloat16, device="cuda")  # x @ x takes 20 ms.
 """
+WITHOUT_X = HEAD.partition("x = ")[0]
 
 
 @pytest.fixture
 def plan(tmp_path):
-    def run(body, world_size=16, **settings):
-        (tmp_path / "train.py").write_text(HEAD + textwrap.dedent(body).lstrip())
+    def run(body, world_size=16, head=HEAD, **settings):
+        (tmp_path / "train.py").write_text(head + textwrap.dedent(body).lstrip())
         (tmp_path / "round.toml").write_text(CLUSTER)
         paths = {"script": tmp_path / "train.py", "cluster": tmp_path / "round.toml"}
         return fakepg.plan(**paths, world_size=world_size, **settings)
@@ -178,3 +179,48 @@ def test_a_sweep_ranks_what_fits(cli, tmp_path):
         True,
     )
     assert cli(*flags[:3], "train.py", "1x20").returncode == 1
+
+
+def test_the_habits_of_frameworks(plan):
+    body = """
+        small = torch.nn.Linear(64, 64, bias=False).to(torch.device("cuda", 0))
+        unmoved = torch.nn.Linear(64, 64, bias=False)
+        model = torch.nn.Sequential(small, unmoved)
+        dist.broadcast(small.weight.data, 0)
+        dist.all_reduce(count := torch.ones(1, dtype=torch.int32, device="cuda"))
+        assert count.item() == 16
+        part = torch.full((512,), torch.nan, device="cuda")
+        dist.reduce_scatter_tensor(part, torch.ones(16 * 512, device="cuda"))
+        assert part.isfinite().all()
+        optimizer = torch.optim.Adam(model.parameters())
+        while True:
+            optimizer.step(lambda: model(torch.ones(1, 64).cuda()).sum().backward())
+            dist.barrier()
+            optimizer.step()  # With no backward pass since, this is a part of the same step.
+    """
+    found = plan(body, head=WITHOUT_X)
+    held = {kind: size for name, kind, size in found.worst.holders if name == "Sequential.0"}
+    weight = 64 * 64 * 4
+    assert held == {"parameters": weight, "gradients": weight, "optimizer state": 2 * weight}
+    assert found.worst.at_peak["optimizer state"] == 4 * weight
+    assert [(each.kind, each.calls) for each in found.worst.traffic] == [("barrier", 1)]
+    assert found.worst.flops == 5 * 2 * 64 * 64, "two products forward, and three backward"
+
+
+def test_flex_attention_keeps_no_scores_and_is_timed_as_causal_attention(plan):
+    body = """
+        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+        from torch.nn.functional import scaled_dot_product_attention
+        q = torch.ones(1, 8, 16384, 64, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+        mask = create_block_mask(lambda b, h, i, j: j <= i, 1, None, 16384, 16384, device="cuda")
+        {}.sum().backward()
+    """
+    flex = plan(
+        body.format("torch.compile(flex_attention)(q, q, q, block_mask=mask)"), head=WITHOUT_X
+    ).worst
+    fused = plan(
+        body.format("scaled_dot_product_attention(q, q, q, is_causal=True)"), head=WITHOUT_X
+    ).worst
+    assert flex.flops == fused.flops
+    assert flex.peak_allocated == pytest.approx(fused.peak_allocated, rel=0.01)
+    assert flex.peak_allocated < 16384**2

@@ -170,6 +170,12 @@ def test_a_recording_of_format_1_opens():
     assert (ops[0].group.ranks, ops[0].reduce_op, ops[2].peer) == ((1, 3, 5, 7), "SUM", 4)
 
 
+def test_a_plan_of_format_1_opens():
+    plan = fakepg.load(Path(__file__).parent / "data/format-1-plan.fakepg").plan
+    assert plan.worst.at_peak["parameters"] == 2048 * 2048 * 4
+    assert [each.kind for each in plan.worst.traffic] == ["all_reduce"]
+
+
 def test_a_file_cut_anywhere_is_refused(saved):
     whole = saved[1].read_bytes()
     for length in range(len(whole)):

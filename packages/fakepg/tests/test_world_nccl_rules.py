@@ -145,6 +145,17 @@ def test_a_write_to_a_buffer_that_a_call_owns_names_the_call(written):
         on_nccl(train)
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32, torch.complex64])
+@pytest.mark.parametrize("garbage", [7, 255])
+def test_whatever_an_unwritten_output_holds_is_no_write(dtype, garbage):
+    def train():
+        out = torch.full((200 * dtype.itemsize,), garbage, dtype=torch.uint8).view(dtype)
+        dist.all_gather_into_tensor(out, ones(100, dtype=dtype), async_op=True).wait()
+        return out.tolist()
+
+    assert on_nccl(train) == [[1] * 200] * 2
+
+
 def test_one_communicator_is_one_stream():
     def train():
         flat, shard, other = ones(4), zeros(2), ones(1)

@@ -373,3 +373,52 @@ def test_mistakes_are_refused_on_every_rank():
         with pytest.raises(ValueError, match="rank 0 has refused its inputs" if rank else text):
             pipeline.step(inputs, target)
     twins.step(pipeline, x, target)
+
+
+def like_the_input(stage, microbatch):
+    return torch.empty_like(microbatch, device="meta", requires_grad=True)
+
+
+@pytest.mark.world(1, 3, semantics="nccl")
+def test_declared_outputs_equal_one_process():
+    for name in NAMES:
+        schedule = getattr(pipecomm, name)(dist.get_world_size(), 4)
+        twins = Twins(schedule)
+        pipeline = Pipeline(twins.stages, schedule, F.mse_loss, output_like=like_the_input)
+        for rows in (9, 4):
+            x, target = batch(rows)
+            given = x if 0 in twins.mine else x.to("meta")
+            (expected := F.mse_loss(twins.output(x), target)).backward()
+            results = pipeline.step(given, target), pipeline.forward(given)
+            truth = (expected.detach(), twins.output(x)) if twins.is_last else (None, None)
+            torch.testing.assert_close(results, truth)
+            twins.assert_same_gradients()
+
+
+@pytest.mark.parametrize("rank", range(3))
+def test_any_rank_runs_alone_once_outputs_are_declared(rank):
+    schedule, (x, target) = pipecomm.zb_v(3, 2), batch(4)
+    with fakepg.init(rank, 3):
+        stages = Twins(schedule).stages
+        pipeline = Pipeline(stages, schedule, F.mse_loss, output_like=like_the_input)
+        with fakepg.record() as recording:
+            pipeline.step(x, target)
+        assert {(op.kind, op.bytes) for op in recording} == {
+            (kind, x.nbytes // 2) for kind in ("send", "recv")
+        }
+        assert len(recording) == (16 if rank == 1 else 8)
+        with pytest.raises(ValueError, match="every rank needs the inputs"):
+            pipeline.step(None, target)
+        with pytest.raises(RuntimeError, match=r"no shapes came from rank .* its output_like"):
+            Pipeline(stages, schedule, F.mse_loss).step(x, target)
+
+
+def test_a_wrong_declaration_is_an_error_before_anything_is_sent():
+    with fakepg.init(0, 2), fakepg.record() as recording:
+        schedule = pipecomm.gpipe(2, 2)
+        pipeline = Pipeline(block().double(), schedule, output_like=lambda _, x: x)
+        with pytest.raises(RuntimeError, match=r"6\] with grad, and output_like gave float64"):
+            pipeline.step(batch(4)[0])
+        with pytest.raises(ValueError, match="not for dynamic_shapes"):
+            Pipeline(block(), schedule, output_like=like_the_input, dynamic_shapes=True)
+    assert "send" not in {op.kind for op in recording}

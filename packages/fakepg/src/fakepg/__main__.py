@@ -1,5 +1,3 @@
-import sys
+from fakepg._cli import command
 
-from fakepg._cli import main
-
-sys.exit(main())
+command()

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from fakepg import _core, _torch
-from fakepg._mirror.objects import refuse_object_call
+from fakepg._mirror.objects import refuse_in_object_call
 from fakepg._options import Options, options
 from fakepg._recording import observer
 from fakepg._registration import BACKEND
@@ -27,6 +27,8 @@ class Job:
     """For a default group that is given none."""
     peers: Callable[[str, Sequence[int], int], Any] | None = None
     """Gives the peers of a new group from its name, its ranks and ours. None is mirror mode."""
+    relays: bool = False
+    """A plan may run the rank that sends an object, so it decides later whether to refuse."""
     _default_is_nccl: bool = False
 
     def choose_rules(self, asked: str, is_default: bool) -> None:
@@ -38,6 +40,11 @@ class Job:
 
 
 job = Job()
+
+
+def refuse_object_call() -> None:
+    if not job.relays:
+        refuse_in_object_call()
 
 
 def check_rank(rank: int, world_size: int) -> None:

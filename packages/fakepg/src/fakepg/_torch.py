@@ -29,6 +29,9 @@ HEAVY_MODULES = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.t
 
 SPLITS_KEEP_ORDER = torch.__version__ >= "2.14"
 
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+"""torch 2.13 renames it."""
+
 graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
 """The number of the backward pass that this thread runs, or -1."""
 
@@ -39,6 +42,10 @@ parse_to = torch._C._nn._parse_to
 DEVICE_CONTEXT = "torch.utils._device:DeviceContext"
 DEFAULT_TIMEOUT = (c10d.__name__, "_get_default_timeout")
 RUN_BACKWARD = ("torch.autograd", "_engine_run_backward")
+CUDA_START = ("torch.cuda", "_lazy_init")
+CUDA_LATER = ("torch.cuda", "_lazy_call")
+FSDP_MOVE = ("torch.distributed.fsdp._flat_param:FlatParamHandle", "flat_param_to")
+SAVE_CHECKPOINT = ("torch.distributed.checkpoint.state_dict_saver", "_save_state_dict")
 RUN_THREAD = ("threading:Thread", "_bootstrap_inner")
 
 
@@ -52,6 +59,13 @@ def let_dynamo_learn_torch() -> None:
     from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 
     TorchInGraphFunctionVariable._get_handlers()
+
+
+def indexing_by_scalars() -> Any:
+    """Inside it, `tensor[index]` under vmap does not take the index for a Python number."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()
 
 
 def has_gpu() -> bool:

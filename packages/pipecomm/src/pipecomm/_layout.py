@@ -2,6 +2,7 @@
 
 import enum
 import json
+import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -181,7 +182,7 @@ def decode(data: torch.Tensor, sender: int) -> Header:
         )
         if version == _FORMAT and parts:
             return header
-    except (ValueError, TypeError, KeyError, StopIteration, RecursionError):
+    except (ValueError, TypeError, KeyError, RuntimeError):
         pass
     if not any(raw):
         raise nothing_from(sender)
@@ -206,11 +207,23 @@ def _count(value: object) -> int:
 
 def _read_layout(tree: Any, specs: Any) -> Layout:
     read = [Spec(tuple(map(_count, s)), _DTYPES[name], bool(grad)) for s, name, grad in specs]
-    layout, tensors = Layout(_read_tree(tree), tuple(read)), iter(read)
-    _built(layout.tree, tensors)
-    if any(True for _ in tensors):
+    for shape, dtype, requires_grad in read:
+        is_fractional = dtype.is_floating_point or dtype.is_complex
+        if math.prod(filter(None, shape)) >= 2**56 or (requires_grad and not is_fractional):
+            raise ValueError(specs)
+    layout = Layout(_read_tree(tree), tuple(read))
+    if _tensors_in(layout.tree) != len(read):
         raise ValueError(specs)
     return layout
+
+
+def _tensors_in(tree: Tree) -> int:
+    kind, *rest = tree
+    if kind == "dict" and len({_built(key, iter(object, None)) for key in rest[::2]}) * 2 != len(
+        rest
+    ):
+        raise ValueError(tree)  # A key repeats, or has no value.
+    return sum(map(_tensors_in, rest)) if kind in ("list", "tuple", "dict") else kind == "tensor"
 
 
 def _read_tree(tree: Any) -> Tree:

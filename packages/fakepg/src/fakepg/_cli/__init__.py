@@ -1,9 +1,11 @@
 """The `fakepg` command. Each subcommand is a module with `configure` and `main`."""
 
 import argparse
+import atexit
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import fakepg
 from fakepg._cli import calibrate, diff, doctor, mirror, plan, report, run
@@ -20,11 +22,34 @@ COMMANDS = {
 }
 
 
+# These run none of the user's code in their own process.
+_ONLY_LAUNCH = ("run", "plan")
+
+
+class _Version(argparse.Action):
+    """Unlike argparse's own, it looks the version up only when it is asked for."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(f"fakepg {fakepg.__version__}")
+        parser.exit()
+
+
+def command() -> NoReturn:
+    words = sys.argv[1:]
+    status = main(words)
+    if words[0] in _ONLY_LAUNCH:
+        # Taking torch apart takes most of a second, and after `gc.freeze` triton reports leaks.
+        vars(atexit)["_run_exitfuncs"]()
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="fakepg", description="Run a distributed PyTorch job on one machine."
     )
-    parser.add_argument("--version", action="version", version=f"fakepg {fakepg.__version__}")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         module.configure(

@@ -17,6 +17,7 @@ from fakepg._cli.arguments import (
     script_of,
     world_size_of,
 )
+from fakepg._launch import survey
 from fakepg._plan import cluster, planner
 from fakepg._plan.result import Plan, PlanError
 from fakepg._plan.text import duration
@@ -69,7 +70,7 @@ def main(arguments: argparse.Namespace) -> int:
     _torch.import_heavy_modules()  # Once, for every fork.
     gc.freeze()
     gc.enable()
-    job = Job(script, world_size, machines, arguments.steps)
+    job = Job(script, world_size, machines, arguments.steps, survey.asks_for_cuda(script))
     try:
         if sweeps:
             return _sweep(job, arguments.rank, sweeps)

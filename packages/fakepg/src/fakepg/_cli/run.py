@@ -1,14 +1,12 @@
 """Run every rank of an unchanged torchrun script, with true results, and explain any hang."""
 
 import argparse
-import ast
 import contextlib
 import os
 import pickle
 import re
 import signal
 import sys
-from pathlib import Path
 
 import torch
 
@@ -16,7 +14,7 @@ import fakepg
 from fakepg import _torch
 from fakepg._cli.arguments import UsageError, add_cuda, add_flag, add_script, script_of
 from fakepg._cuda import emulation
-from fakepg._launch.script import Script
+from fakepg._launch import survey
 from fakepg._recording.ranks import describe_ranks
 from fakepg._world.spec import Fault, Spec
 
@@ -93,7 +91,7 @@ def main(arguments: argparse.Namespace) -> int:
     emulation.print_banner(f"world mode, {describe_ranks(range(world_size))}", spec.cuda)
     fault = None
     recording = fakepg.Recording() if arguments.out else None
-    preload = () if spec.cuda != "emulate" and _is_light(script) else _torch.HEAVY_MODULES
+    preload = () if spec.cuda != "emulate" and survey.is_light(script) else _torch.HEAVY_MODULES
     try:
         with contextlib.closing(template.Template.forked(preload)) as forked:
             signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -152,17 +150,3 @@ def _shown(arguments: argparse.Namespace, world_size: int, per_node: int) -> fro
     local = listed("--local-ranks-filter", arguments.local_ranks_filter, per_node)
     shown = listed("--show-ranks", arguments.show_ranks, world_size)
     return frozenset(rank for rank in shown if rank % per_node in local)
-
-
-def _is_light(script: Script) -> bool:
-    """Whether the script plainly needs none of torch's heavy modules. A wrong guess costs time."""
-    try:
-        source = Path(script.target).read_bytes()
-        nodes = list(ast.walk(ast.parse(source)))
-    except (OSError, SyntaxError, ValueError):
-        return False
-    imported = [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
-    imported += [n.module or "" for n in nodes if isinstance(n, ast.ImportFrom)]
-    light = {*sys.stdlib_module_names, "torch", "numpy", "fakepg"}
-    heavy = re.search(rb"optim|compile|[pP]arallel|checkpoint|fsdp|distributed\.tensor", source)
-    return not heavy and all(name.partition(".")[0] in light for name in imported)

@@ -1,13 +1,9 @@
 """Decides whether to emulate CUDA, and turns it on."""
 
-import ast
 import contextlib
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from importlib.machinery import PathFinder
-from pathlib import Path
 from typing import Any, Literal
 from unittest import mock
 
@@ -16,12 +12,11 @@ import torch
 from fakepg import _torch
 from fakepg._cuda import attention, patches
 from fakepg._cuda.mode import CudaOnCpu
+from fakepg._launch import survey
 from fakepg._launch.script import Script
 
 Choice = Literal["auto", "emulate", "off"]
 _BANNER = "cuda runs on the CPU (--cuda off to stop that)"
-_ASKS = re.compile(rb"cuda|nccl|torch\.accelerator")
-_MOST_FILES = 300
 
 
 def decide(choice: Choice, script: Script) -> Choice:
@@ -30,49 +25,11 @@ def decide(choice: Choice, script: Script) -> Choice:
         return choice
     if _torch.has_gpu():
         return "off"
-    return "emulate" if asks_for_cuda(script) else "auto"
+    return "emulate" if survey.asks_for_cuda(script) else "auto"
 
 
 def print_banner(mode: str, choice: Choice) -> None:
     print(f"fakepg: {mode}" + f"; {_BANNER}" * (choice == "emulate"), file=sys.stderr, flush=True)
-
-
-def asks_for_cuda(script: Script) -> bool:
-    """Whether the script, or a module beside it that it imports, speaks of a GPU."""
-    folder = Path.cwd() if script.is_module else Path(script.target).resolve().parent
-    left = (
-        _files_of(script.target, [str(folder), *sys.path])
-        if script.is_module
-        else [Path(script.target)]
-    )
-    seen: set[Path] = set()
-    while left and len(seen) < _MOST_FILES:
-        if (path := left.pop()) in seen:
-            continue
-        seen.add(path)
-        try:
-            tree = ast.parse(path.read_bytes())
-        except (OSError, SyntaxError, ValueError):
-            continue
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-                node.value = ast.Constant("")  # A docstring asks for nothing.
-            elif isinstance(node, ast.Import | ast.ImportFrom):
-                names = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
-                left += [file for name in names for file in _files_of(name, [str(folder)])]
-        if _ASKS.search(ast.unparse(tree).encode(errors="replace")):
-            return True
-    return False
-
-
-def _files_of(module: str, path: list[str]) -> list[Path]:
-    """The files of a top-level module or package, found without importing it."""
-    top = module.partition(".")[0]
-    if not top or top in ("torch", "fakepg") or (spec := PathFinder.find_spec(top, path)) is None:
-        return []
-    folders = spec.submodule_search_locations or []
-    files = [file for folder in folders for file in Path(folder).rglob("*.py")]
-    return files or [Path(spec.origin or "")]
 
 
 @contextlib.contextmanager

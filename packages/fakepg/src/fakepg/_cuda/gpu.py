@@ -128,6 +128,10 @@ class Gpu:
 present = Gpu()
 
 
+def on_stream(stream: Stream | None) -> contextlib.AbstractContextManager[Any]:
+    return stream or contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def using(gpu: Gpu) -> Iterator[None]:
     global present

@@ -1,6 +1,7 @@
 """The function mode that turns each `cuda` device in a call into the CPU."""
 
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,11 @@ def is_cuda(device: object) -> bool:
 
 def on_cpu(device: Any) -> Any:
     return CPU if is_cuda(device) else device
+
+
+def is_asked_by_torch(depth: int) -> bool:
+    """Whether the code that many frames above the caller is torch's own."""
+    return bool(sys._getframe(depth + 1).f_globals.get("__name__", "").split(".")[0] == "torch")
 
 
 class CudaOnCpu(TorchFunctionMode):
@@ -47,6 +53,11 @@ class CudaOnCpu(TorchFunctionMode):
             args = (on_cpu(args[0]), *args[1:])
         elif func is torch.Tensor.pin_memory:
             func, args, kwargs = torch.Tensor.clone, args[:1], {}
+        elif func is torch.Tensor.type and len(args) > 1 and isinstance(args[1], str):
+            args = (args[0], args[1].replace(".cuda.", "."), *args[2:])
+        elif func is torch.Tensor.type and len(args) == 1 and not kwargs:
+            name, is_honest = func(*args), torch.compiler.is_compiling() or is_asked_by_torch(1)
+            return name if is_honest or args[0].is_meta else name.replace(".", ".cuda.", 1)
         try:
             return self.call(func, args, kwargs)
         except NotImplementedError as error:
@@ -60,4 +71,10 @@ class CudaOnCpu(TorchFunctionMode):
             raise
 
     def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What a script takes to the host is a copy, which later steps on the GPU leave alone."""
+        if (func is torch.Tensor.cpu or func is torch.Tensor.to) and len(args) < 3:
+            target = args[1] if args[1:] else kwargs.get("device")
+            is_to_host = func is torch.Tensor.cpu or (type(target) is str and target == "cpu")
+            if is_to_host and not torch.compiler.is_compiling() and not is_asked_by_torch(2):
+                return torch.Tensor.to(args[0], **{**kwargs, "device": CPU, "copy": True})
         return func(*args, **kwargs)

@@ -6,7 +6,6 @@ import functools
 import inspect
 import os
 import pkgutil
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -15,7 +14,7 @@ import torch
 
 from fakepg import _torch
 from fakepg._cuda import attention, gpu
-from fakepg._cuda.mode import CPU, is_cuda, on_cpu
+from fakepg._cuda.mode import CPU, is_asked_by_torch, is_cuda, on_cpu
 
 Replace = Callable[[Any], Any]
 """Takes what is there, and gives what replaces it."""
@@ -58,7 +57,7 @@ def _to_the_script(answer: Callable[[], Any], *to_torch: Any) -> Replace:
 
     def replace(real: Any) -> Any:
         def asked(*args: object, **kwargs: object) -> Any:
-            if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] != "torch":
+            if not is_asked_by_torch(1):
                 return answer()
             return to_torch[0] if to_torch else real(*args, **kwargs)
 
@@ -163,6 +162,21 @@ def _load(real: Any) -> Any:
     return restore
 
 
+def _lazy_call(real: Any) -> Any:
+    return lambda work, **kwargs: real(work, **kwargs) if is_asked_by_torch(1) else work()
+
+
+def _copying(real: Any) -> Any:
+    return lambda *args, **kwargs: real(*args, **{**kwargs, "copy": True})
+
+
+def _no_graphs(*args: object, **kwargs: object) -> None:
+    raise NotImplementedError(
+        "CUDA graphs need a GPU, and fakepg runs cuda on the CPU here. Turn them off for this run"
+    )
+
+
+_RANDOM = "torch.cuda torch.cuda.random"
 _BOTH = "torch.cuda torch.accelerator"
 _MEMORY = f"{_BOTH} torch.cuda.memory"
 _C10D = "torch.distributed torch.distributed.distributed_c10d"
@@ -200,41 +214,60 @@ PATCHES = [
         _BOTH, "init synchronize ipc_collect set_per_process_memory_fraction", NOTHING, _NO_DRIVER
     ),
     Patch("torch.cuda", "is_current_stream_capturing", giving(lambda: False), _NO_DRIVER),
+    Patch(
+        "torch.cuda",
+        "graph graph_pool_handle make_graphed_callables",
+        by(_no_graphs),
+        "torch's own error does not say what is wrong",
+    ),
+    Patch("torch.cuda:CUDAGraph", "__new__", by(_no_graphs), "The same"),
     Patch("torch.cuda.nvtx", "range_push range_pop mark", NOTHING, _NO_DRIVER),
     Patch("torch.cuda.profiler", "start stop", NOTHING, _NO_DRIVER),
-    Patch("torch.cuda", "Stream", by(gpu.Stream), _STREAMS),
-    Patch("torch.cuda", "Event", by(gpu.Event), _STREAMS),
-    Patch("torch.cuda", "stream", by(lambda stream: stream or contextlib.nullcontext()), _STREAMS),
+    Patch("torch.cuda torch.cuda.streams", "Stream", by(gpu.Stream), _STREAMS),
+    Patch("torch.cuda torch.cuda.streams", "Event", by(gpu.Event), _STREAMS),
+    Patch("torch.cuda", "stream", by(gpu.on_stream), _STREAMS),
     Patch(_BOTH, "current_stream", giving(lambda: gpu.present.stream), _STREAMS),
     Patch("torch.cuda", "default_stream", giving(lambda: gpu.present.main), _STREAMS),
     Patch(_BOTH, "set_stream", by(_set_stream), _STREAMS),
     Patch("torch:Tensor", "record_stream", NOTHING, _STREAMS),
     Patch(
-        "torch.cuda",
+        _RANDOM,
         "manual_seed manual_seed_all",
         by(lambda seed: torch.default_generator.manual_seed(int(seed))),
         _SEEDS,
     ),
-    Patch("torch.cuda", "seed seed_all", giving(torch.default_generator.seed), _SEEDS),
-    Patch("torch.cuda", "initial_seed", giving(torch.initial_seed), _SEEDS),
-    Patch("torch.cuda", "get_rng_state", giving(torch.get_rng_state), _SEEDS),
+    Patch(_RANDOM, "seed seed_all", giving(torch.default_generator.seed), _SEEDS),
+    Patch(_RANDOM, "initial_seed", giving(torch.initial_seed), _SEEDS),
+    Patch(_RANDOM, "get_rng_state", giving(torch.get_rng_state), _SEEDS),
     Patch(
-        "torch.cuda",
+        _RANDOM,
         "get_rng_state_all",
         giving(lambda: [torch.get_rng_state()] * _count()),
         _SEEDS,
     ),
     Patch(
-        "torch.cuda",
+        _RANDOM,
         "set_rng_state",
         by(lambda new_state, device=None: torch.set_rng_state(new_state)),
         _SEEDS,
     ),
     Patch(
-        "torch.cuda",
+        _RANDOM,
         "set_rng_state_all",
         by(lambda new_states: torch.set_rng_state(new_states[0])),
         _SEEDS,
+    ),
+    Patch(
+        "torch.cuda", "default_generators", lambda _: (torch.default_generator,) * _count(), _SEEDS
+    ),
+    Patch(*_torch.CUDA_START, _to_the_script(lambda: None), _NO_DRIVER),
+    Patch(*_torch.CUDA_LATER, _lazy_call, "It would wait for CUDA to start"),
+    Patch(
+        "torch.cuda",
+        "FloatTensor DoubleTensor HalfTensor BFloat16Tensor LongTensor IntTensor ShortTensor "
+        "CharTensor ByteTensor BoolTensor",
+        lambda real: getattr(torch, real.__name__),
+        "A function mode does not see these constructors",
     ),
     Patch("torch", "Generator", _generator, "A function mode does not see this constructor"),
     Patch(_MEMORY, "memory_allocated", _memory("allocated", False), _QUERY),
@@ -314,4 +347,12 @@ PATCHES = [
         lambda real: lambda *args, **kwargs: real(*args, **{**kwargs, "device_id": CPU}),
         "It refuses the CPU unless it is told to use it",
     ),
+    Patch(*_torch.FSDP_MOVE, _copying, "FSDP frees the original of what it takes to the host"),
+    Patch(
+        "torch.nn.attention.flex_attention",
+        "flex_attention",
+        by(attention.flex_attention),
+        "On the CPU it has no backward",
+    ),
+    Patch("torch", "compile", attention.except_flex, "It would tune kernels for a GPU"),
 ]

@@ -2,14 +2,6 @@
 
 from fakepg import _torch
 
-may_be_relayed = False
-"""A plan may run the rank that sends, so it decides later."""
-
-
-def refuse_object_call() -> None:
-    if not may_be_relayed:
-        refuse_in_object_call()
-
 
 def refuse_in_object_call() -> None:
     """Raise if this thread is receiving a Python object, which no rank is there to send."""

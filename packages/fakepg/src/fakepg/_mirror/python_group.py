@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fakepg import _torch
 from fakepg._mirror.fake_group import FakeProcessGroup
-from fakepg._mirror.objects import refuse_object_call
+from fakepg._mirror.objects import refuse_in_object_call
 from fakepg._mirror.python_rule import Call, Side, Transfer, answer, check
 from fakepg._options import Options, open_forbidding_blocks
 from fakepg._recording import observer, sites
@@ -118,7 +118,7 @@ class PythonGroup(_torch.PrivateBackendMethods):
             call.refuse("called with error_on_collective=True")
         check(call, rank, size)
         if any(given is None for given, _ in call.transfers):
-            refuse_object_call()
+            refuse_in_object_call()
         if observer.listener:
             observer.listener(self._describe(call))
 

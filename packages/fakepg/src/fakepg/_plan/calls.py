@@ -1,6 +1,5 @@
 """What a plan changes above the dispatcher: where tensors go, and which kernels a GPU would use."""
 
-import contextlib
 import copy
 import os
 from collections.abc import Callable
@@ -10,13 +9,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fakepg import _groups
 from fakepg._cuda import gpu
 from fakepg._cuda.mode import CudaOnCpu
 from fakepg._cuda.patches import Patch, by, giving
-from fakepg._plan import private
+from fakepg._plan import fused, private
 from fakepg._plan.dispatch import Accounting
 from fakepg._plan.storage import Block, block_of
 
@@ -48,14 +46,14 @@ class Placing(CudaOnCpu):
         if func is torch.Tensor.to:
             device = args[1] if args[1:] and isinstance(args[1], str | torch.device) else device
             is_on_gpu = any(block.gpu for block in blocks_of(args[0]))
-            if device is not None and is_on_gpu == (device == "cpu") and len(args) < 4:
+            if device is not None and is_on_gpu == (device == "cpu") and len(args) < 5:
                 kwargs = {**kwargs, "copy": self._accounting.has_host}
         elif device is None and func in private.FACTORIES and not private.has_default_device():
             device = "cpu"
         elif func in _READS and any(block.is_made_up for block in blocks_of(args[0])):
             self._note(f"{func.__name__.strip('_')}() gave stand-ins")
         elif func is F.rms_norm or func is torch.rms_norm:
-            return _rms_norm(*args, **kwargs)
+            return fused.rms_norm(*args, **kwargs)
         elif (
             func is F.dropout
             and kwargs["training"]
@@ -72,46 +70,6 @@ class Placing(CudaOnCpu):
             return func(*args, **kwargs)
         finally:
             self._accounting.placing = before
-
-
-def _rms_norm(
-    input: torch.Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None
-) -> Any:
-    """On a GPU this is one kernel, which keeps no copy in float32."""
-    return _RmsNorm.apply(input, weight)  # type: ignore[no-untyped-call]
-
-
-class _RmsNorm(torch.autograd.Function):
-    """It has the fused kernel's memory and traffic. Its values mean nothing."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
-        ctx.save_for_backward(x, weight)
-        return x.clone() if weight is None else x * weight.to(x.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        x, weight = ctx.saved_tensors
-        if weight is None:
-            return gradient * x, None
-        return gradient * x, gradient.sum(list(range(x.dim() - weight.dim()))).to(weight.dtype)
-
-
-def _fused_attention(real: Any) -> Any:
-    def attend(
-        query: Any,
-        key: Any,
-        value: Any,
-        attn_mask: Any = None,
-        dropout_p: float = 0.0,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        # The CPU's fused kernel keeps what a GPU's does, but takes no dropout, which keeps nothing.
-        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
-            return real(query, key, value, attn_mask, 0.0, *args, **kwargs)
-
-    return attend
 
 
 class _Chunks:
@@ -196,13 +154,12 @@ def patches(accounting: Accounting, note: Callable[[str], None]) -> list[Patch]:
         note("torch.compile is planned as eager code, which needs more time and memory")
         return (lambda function: function) if model is None else model
 
+    flex = "torch.nn.attention.flex_attention"
     streams = "FSDP on a CPU mesh uses these, and they decide what overlaps"
     return [
         Patch("torch.cpu", "Stream", by(gpu.Stream), streams),
         Patch("torch.cpu", "Event", by(gpu.Event), streams),
-        Patch(
-            "torch.cpu", "stream", by(lambda stream: stream or contextlib.nullcontext()), streams
-        ),
+        Patch("torch.cpu", "stream", by(gpu.on_stream), streams),
         Patch("torch.cpu", "current_stream", giving(lambda: gpu.present.stream), streams),
         Patch("torch.distributed:Work", "wait", _waiting(accounting), "It ends a call's overlap"),
         Patch("torch:UntypedStorage", "resize_", _of_storage(_resize), "FSDP frees parameters so"),
@@ -215,9 +172,11 @@ def patches(accounting: Accounting, note: Callable[[str], None]) -> list[Patch]:
         Patch(
             "torch.nn.functional",
             "scaled_dot_product_attention",
-            _fused_attention,
+            fused.attention,
             "A GPU keeps no matrix of scores",
         ),
+        Patch(flex, "flex_attention", by(fused.flex_attention(note)), "The same"),
+        Patch(flex, "create_block_mask", by(fused.create_block_mask), "The same"),
         Patch(
             *private.FOREACH_DEVICES,
             giving(lambda: ["cpu"]),

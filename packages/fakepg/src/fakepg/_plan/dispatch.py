@@ -72,7 +72,7 @@ class Accounting(private.TorchDispatchMode):
         self._outcomes: dict[object, _Outcome] = {}
         self._calls: list[observer.Call] = []
         self._forward: list[Tag] = []  # Allocated since the last backward pass.
-        self._pass = -1
+        self.last_pass = -1  # The number of the latest backward pass.
 
     def hear(self, call: observer.Call) -> None:
         self._calls.append(call)
@@ -81,7 +81,7 @@ class Accounting(private.TorchDispatchMode):
         kwargs = kwargs or {}
         if not self.is_on or private.is_faking():
             return func(*args, **kwargs)
-        if types and any(kind is not torch.Tensor for kind in types):
+        if types and any(map(private.has_own_dispatch, types)):
             return NotImplemented  # A DTensor comes back here with its local tensors.
         way = _way_of(func)
         if way == "view":
@@ -103,7 +103,7 @@ class Accounting(private.TorchDispatchMode):
         blocks = [block_of(tensor) for tensor in tensors]
         self.wait_for([block for block in blocks if block and block.on_ready])
         skip = _groups.native_core().skip_values
-        skip(any(block and not block.is_real for block in blocks))
+        skip(is_skipped := any(block and not block.is_real for block in blocks))
         self._calls.clear()
         try:
             result = func(*args, **kwargs)
@@ -118,13 +118,15 @@ class Accounting(private.TorchDispatchMode):
             # The first argument has what the call writes.
             for tensor in private.tree_leaves(args[0]) if call.received_bytes else ():
                 if isinstance(tensor, torch.Tensor):
-                    self._tracked(tensor).ready = end
+                    self.tracked(tensor).ready = end
+                    if self.tracked(tensor).is_real:
+                        _give_values(end.cause.op, func, tensor, is_skipped)
             if tensors:
                 self._pass_on(end.cause.op, tensors[0])
         return result
 
     def _pass_on(self, op: Op, tensor: torch.Tensor) -> None:
-        block = self._tracked(tensor)
+        block = self.tracked(tensor)
         key = self._relay.pass_on(op, tensor, block.is_real and not block.is_made_up)
         if key is not None and block.is_real:
             # Weakly, or the storage would keep itself alive.
@@ -149,7 +151,7 @@ class Accounting(private.TorchDispatchMode):
                 if gpu.stream is gpu.main:
                     block.ready = None
 
-    def _tracked(self, tensor: torch.Tensor) -> Block:
+    def tracked(self, tensor: torch.Tensor) -> Block:
         if (block := block_of(tensor)) is None:
             block = Block(tensor.untyped_storage().nbytes(), True, False, Tag(self.module))
             attach(tensor, block)
@@ -192,7 +194,7 @@ class Accounting(private.TorchDispatchMode):
         is_small = is_small and all(_is_small(each, on_gpu) for _, each in outcome.grown)
         for index in outcome.written:
             if is_made_up or not (is_real and is_small):
-                self._tracked(tensors[index]).is_made_up = True
+                self.tracked(tensors[index]).is_made_up = True
         if is_real and is_small:
             return self._adopted(func(*args, **kwargs), tensors, on_gpu, is_made_up)
         for index, output in outcome.grown:
@@ -201,8 +203,8 @@ class Accounting(private.TorchDispatchMode):
 
     def _count(self, outcome: _Outcome) -> None:
         now = _torch.graph_task_id()
-        if now != -1 and now != self._pass:  # What forward has kept for this pass.
-            self._pass, self.label = now, "other"
+        if now != -1 and now != self.last_pass:  # What forward has kept for this pass.
+            self.last_pass, self.label = now, "other"
             for tag in self._forward:
                 if tag.is_live:
                     tag.mark(ACTIVATIONS)
@@ -317,6 +319,15 @@ class Accounting(private.TorchDispatchMode):
             seconds,
             flops,
         )
+
+
+def _give_values(op: Op, operator: Operator, result: torch.Tensor, is_skipped: bool) -> None:
+    """The backend has left reductions as they are, and a skipped call's results unwritten."""
+    with torch.no_grad():
+        if is_skipped:
+            result.data.fill_(_stand_in(operator, result.dtype))
+        elif op.reduce_op == "SUM" and not (result.is_floating_point() or result.is_complex()):
+            result.data.copy_(result.long() * op.group.size)  # Jobs count ranks and tokens so.
 
 
 def _output(meta: torch.Tensor) -> _Output:

@@ -30,6 +30,11 @@ class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
         return False  # Nothing is compiled in a plan, and guarding against that costs time.
 
 
+def has_own_dispatch(kind: type[torch.Tensor]) -> bool:
+    """A `Parameter` has none, and is among the types of a call all the same."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def is_faking() -> bool:
     """DTensor works out shapes on fake tensors. None of that runs on a GPU."""
     return torch._C._get_dispatch_mode(_FAKE) is not None

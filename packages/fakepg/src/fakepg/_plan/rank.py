@@ -6,13 +6,11 @@ import os
 import sys
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from unittest import mock
 
 import fakepg
 from fakepg import _groups
 from fakepg._cuda import emulation, gpu, patches
 from fakepg._launch.script import Script, exit_status, format_error
-from fakepg._mirror import objects
 from fakepg._mirror.launch import mirroring
 from fakepg._plan import calls, private
 from fakepg._plan.cluster import Cluster
@@ -33,6 +31,8 @@ class Job:
     world_size: int
     cluster: Cluster
     steps: int
+    has_host: bool
+    """Whether the script tells the host from the GPU."""
 
 
 @dataclass(frozen=True)
@@ -57,15 +57,15 @@ def plan_rank(job: Job, rank: int, connection: Connection) -> Planned | str:
             notes[f"{source}: {what}" if source else what] = None
 
     device = PlannedGpu(job.cluster)
-    accounting = Accounting(device, emulation.asks_for_cuda(job.script), note, Relay(connection))
+    accounting = Accounting(device, job.has_host, note, Relay(connection))
     os.register_at_fork(after_in_child=lambda: setattr(accounting, "is_on", False))
-    per_node = math.gcd(job.cluster.node_gpus, job.world_size)
-    per_node = job.world_size if job.world_size < job.cluster.node_gpus else per_node
+    per_node = job.world_size
+    if job.world_size > job.cluster.node_gpus:
+        per_node = math.gcd(job.cluster.node_gpus, job.world_size)
     with contextlib.ExitStack() as stack:
         for context in (
             # Values mean nothing here, and N times a stand-in would soon overflow.
             mirroring(rank, job.world_size, per_node, fakepg.Options(reductions="identity")),
-            mock.patch.object(objects, "may_be_relayed", True),
             gpu.using(device),
             emulation.emulating(
                 calls.Placing(accounting, note), lambda: private.entered(accounting)
@@ -76,6 +76,7 @@ def plan_rank(job: Job, rank: int, connection: Connection) -> Planned | str:
             observer.listening(accounting.hear),
         ):
             stack.enter_context(context)
+        _groups.job.relays = True
         recording = stack.enter_context(fakepg.record())
         with accounting:
             failure = _run(job.script)

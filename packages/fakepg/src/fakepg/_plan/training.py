@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules import module as modules
+from torch.nn.parameter import is_lazy
 from torch.optim import optimizer as optimizers
 
 from fakepg import _torch
@@ -28,6 +29,7 @@ class Training:
         self._stack: list[str] = []
         self._first: object = None  # The optimizer whose steps are counted.
         self._depth = 0
+        self._counted_pass: int | None = None
         accounting.label = "other"
 
     @contextlib.contextmanager
@@ -60,6 +62,10 @@ class Training:
         """A module that runs is on the GPU, also if FSDP would have moved it there."""
         name = self._names[module]
         for tensor in private.own_tensors(module):
+            with private.no_function_modes():
+                local = private.local_part(tensor)
+                if not (local.is_meta or is_lazy(local)) and local.layout is torch.strided:
+                    self._accounting.tracked(local)  # A small one on the host has no block yet.
             for block in blocks_of(tensor):
                 block.move_to(self._accounting.gpu)
                 if block.tag.kind != PARAMETERS:
@@ -71,18 +77,21 @@ class Training:
         self._first = self._first or optimizer
         self._depth += 1
         self._accounting.label = "optimizer"
-        for parameter in _parameters(optimizer):
-            _mark(parameter, parameter, PARAMETERS)
-            _mark_gradient(parameter)
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._depth -= 1
+        # Not before the step: its closure may run the modules, which know the parameters' names.
         for parameter in _parameters(optimizer):
+            _mark(parameter, parameter, PARAMETERS)
+            _mark_gradient(parameter)
             for value in private.tree_leaves(optimizer.state.get(parameter, {})):
                 _mark(value, parameter, STATE)
         if not self._depth:  # A subclass's step may call its base's.
             self._accounting.label = "other"
-            if optimizer is self._first:
+            # ZeRO steps once for each part of the parameters.
+            latest = self._accounting.last_pass
+            if optimizer is self._first and (latest == -1 or latest != self._counted_pass):
+                self._counted_pass = latest
                 self._accounting.gpu.end_step()
                 if len(self._accounting.gpu.steps) > self._steps:
                     raise Enough

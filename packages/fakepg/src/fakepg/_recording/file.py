@@ -19,6 +19,8 @@ SLOTS = 4096
 """How many groups, stacks and calls a file may have defined at once, of each."""
 MOST_LINE_BYTES = 2**28
 MOST_GROUP_RANKS = 2**24
+MOST_RANKS_IN_ALL = 2**26
+"""In the different groups of a file. A few bytes can describe millions."""
 
 T = TypeVar("T")
 
@@ -153,6 +155,7 @@ def decode(lines: Iterable[bytes], name: str) -> Iterator[Op]:
     groups: dict[int, Group] = {}
     stacks: dict[int, tuple[Frame, ...]] = {}
     calls: dict[int, Op] = {}
+    members = _Members()
     for number, line in enumerate(lines, start=2):
         try:
             if not line.startswith(b"{"):
@@ -164,7 +167,7 @@ def decode(lines: Iterable[bytes], name: str) -> Iterator[Op]:
                 op = Op(group=groups[entry["in"]], stack=stacks[entry["at"]], **fields)
                 calls[_slot(entry["call"])] = op
             elif "group" in entry:
-                groups[_slot(entry["group"])] = _group(entry)
+                groups[_slot(entry["group"])] = _group(entry, members)
             else:
                 stacks[_slot(entry["stack"])] = _tuple_of(_frame)(entry["frames"])
         except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -213,12 +216,24 @@ def _frame(values: Any) -> Frame:
     return Frame(_text(file), _count(line), _text(function), _text(code))
 
 
-def _group(entry: dict[str, Any]) -> Group:
-    spans = [range(*run) for run in entry["ranks"]]
-    if not 1 <= sum(map(len, spans)) <= MOST_GROUP_RANKS:
-        raise ValueError(f"expected a group of 1 to {MOST_GROUP_RANKS} ranks")
+class _Members(dict[tuple[range, ...], tuple[int, ...]]):
+    """Every rank of a world defines the same groups, so their ranks are listed once."""
+
+    _total = 0
+
+    def __missing__(self, spans: tuple[range, ...]) -> tuple[int, ...]:
+        if not 1 <= (size := sum(map(len, spans))) <= MOST_GROUP_RANKS:
+            raise ValueError(f"expected a group of 1 to {MOST_GROUP_RANKS} ranks")
+        self._total += size
+        if self._total > MOST_RANKS_IN_ALL:
+            raise ValueError(f"its groups have more than {MOST_RANKS_IN_ALL:,} ranks in all")
+        self[spans] = tuple(rank for span in spans for rank in span)
+        return self[spans]
+
+
+def _group(entry: dict[str, Any], members: _Members) -> Group:
+    ranks = members[tuple(range(*run) for run in entry["ranks"])]
     mesh_dim = None if entry["mesh_dim"] is None else _text(entry["mesh_dim"])
-    ranks = tuple(rank for span in spans for rank in span)
     return Group(_text(entry["name"]), _text(entry["description"]), mesh_dim, ranks)
 
 

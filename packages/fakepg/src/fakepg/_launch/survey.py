@@ -1,0 +1,64 @@
+"""What can be told about a script from its source, without running it."""
+
+import ast
+import re
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from fakepg._launch.script import Script
+
+_ASKS = re.compile(rb"cuda|nccl|torch\.accelerator")
+_MOST_FILES = 300
+
+
+def asks_for_cuda(script: Script) -> bool:
+    """Whether the script, or a module beside it that it imports, speaks of a GPU."""
+    folder = Path.cwd() if script.is_module else Path(script.target).resolve().parent
+    left = (
+        _files_of(script.target, [str(folder), *sys.path])
+        if script.is_module
+        else [Path(script.target)]
+    )
+    seen: set[Path] = set()
+    while left and len(seen) < _MOST_FILES:
+        if (path := left.pop()) in seen:
+            continue
+        seen.add(path)
+        try:
+            tree = ast.parse(path.read_bytes())
+        except (OSError, SyntaxError, ValueError):
+            continue
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+                node.value = ast.Constant("")  # A docstring asks for nothing.
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                names = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+                left += [file for name in names for file in _files_of(name, [str(folder)])]
+        if _ASKS.search(ast.unparse(tree).encode(errors="replace")):
+            return True
+    return False
+
+
+def _files_of(module: str, path: list[str]) -> list[Path]:
+    """The files of a top-level module or package, found without importing it."""
+    top = module.partition(".")[0]
+    if not top or top in ("torch", "fakepg") or (spec := PathFinder.find_spec(top, path)) is None:
+        return []
+    folders = spec.submodule_search_locations or []
+    files = [file for folder in folders for file in Path(folder).rglob("*.py")]
+    return files or [Path(spec.origin or "")]
+
+
+def is_light(script: Script) -> bool:
+    """Whether the script plainly needs none of torch's heavy modules. A wrong guess costs time."""
+    try:
+        source = Path(script.target).read_bytes()
+        nodes = list(ast.walk(ast.parse(source)))
+    except (OSError, SyntaxError, ValueError):
+        return False
+    imported = [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
+    imported += [n.module or "" for n in nodes if isinstance(n, ast.ImportFrom)]
+    light = {*sys.stdlib_module_names, "torch", "numpy", "fakepg"}
+    heavy = re.search(rb"optim|compile|[pP]arallel|checkpoint|fsdp|distributed\.tensor", source)
+    return not heavy and all(name.partition(".")[0] in light for name in imported)

@@ -1,0 +1,97 @@
+"""Stand-ins that keep and move what a GPU's fused kernels do. Their values mean nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask
+
+from fakepg._cuda.attention import flex_result
+
+
+def rms_norm(
+    input: torch.Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None
+) -> Any:
+    """On a GPU this is one kernel, which keeps no copy in float32."""
+    return _RmsNorm.apply(input, weight)  # type: ignore[no-untyped-call]
+
+
+class _RmsNorm(torch.autograd.Function):
+    """It has the fused kernel's memory and traffic. Its values mean nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
+        ctx.save_for_backward(x, weight)
+        return x.clone() if weight is None else x * weight.to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        x, weight = ctx.saved_tensors
+        if weight is None:
+            return gradient * x, None
+        return gradient * x, gradient.sum(list(range(x.dim() - weight.dim()))).to(weight.dtype)
+
+
+def attention(real: Any) -> Any:
+    def attend(
+        query: Any,
+        key: Any,
+        value: Any,
+        attn_mask: Any = None,
+        dropout_p: float = 0.0,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        # The CPU's fused kernel keeps what a GPU's does, but takes no dropout, which keeps nothing.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+            return real(query, key, value, attn_mask, 0.0, *args, **kwargs)
+
+    return attend
+
+
+def flex_attention(note: Callable[[str], None]) -> Any:
+    def attend(
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        score_mod: Any = None,
+        block_mask: Any = None,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        return_lse: bool = False,
+        kernel_options: Any = None,
+        *,
+        return_aux: Any = None,
+    ) -> Any:
+        if is_masked := block_mask is not None:
+            note("flex_attention with a mask is timed as causal attention")
+        output = F.scaled_dot_product_attention(
+            query, key, value, is_causal=is_masked, enable_gqa=enable_gqa
+        )
+        is_asked = return_lse or any(return_aux or ())
+        rows = output[..., 0].float() if is_asked else None
+        return flex_result(output, rows, rows, return_lse, return_aux)
+
+    return attend
+
+
+def create_block_mask(
+    mask_mod: Any,
+    B: int | None,
+    H: int | None,
+    Q_LEN: int,
+    KV_LEN: int,
+    device: Any = "cuda",
+    BLOCK_SIZE: Any = 128,
+    *args: Any,
+    **kwargs: Any,
+) -> BlockMask:
+    """Compiled, it never holds the whole mask."""
+    rows, columns = (BLOCK_SIZE, BLOCK_SIZE) if isinstance(BLOCK_SIZE, int) else BLOCK_SIZE
+    shape = (B or 1, H or 1, -(-Q_LEN // rows), -(-KV_LEN // columns))
+    indices = torch.zeros(shape, dtype=torch.int32, device=device)
+    return BlockMask.from_kv_blocks(
+        indices[..., 0], indices, None, None, BLOCK_SIZE, mask_mod, (Q_LEN, KV_LEN)
+    )

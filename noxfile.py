@@ -1,24 +1,25 @@
-"""Every check and build. `nox` alone runs all but `thorough`, `conformance` and `bench`."""
+"""Every check and build. CONTRIBUTING.md says when to run which."""
 
-import functools
 import os
 import shutil
-import tempfile
+import subprocess
 from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "typecheck", "tests", "build", "docs"]
+nox.options.sessions = ["lint", "typecheck", "tests", "integration", "build", "docs"]
 nox.options.default_venv_backend = "venv"
 
 ROOT = Path(__file__).parent
 # Installed first and by its exact version: an open range may download a CUDA build of several GB.
 TORCH = f"torch=={os.environ.get('FAKEPG_TORCH', '2.13.0')}"
-PACKAGES = sorted(f"packages/{path.name}" for path in ROOT.glob("packages/*"))
+VERSIONS = [("3.10", "2.11.0"), ("3.12", "2.12.1"), ("3.11", "2.13.0"), ("3.13", "2.14.1")]
+PACKAGES = ["fakepg", "disttypes", "pipecomm"]  # The others' tests need the first.
 SLOWEST = (
     "operator_sample or agree_on_random or test_compile or test_planned_pipelines or gpt2 "
     "or only_for_a_script_that_asks or calibrate or (profiler_measures and not tp) "
-    "or (every_schedule_equals and world8)"
+    "or (every_schedule_equals and world8) or other_schedules_and_sizes or (mirror_mode_records "
+    "and zb_v) or (two_by_two and not float32)"
 )
 # These tests run on real gloo processes as well as in world mode.
 ON_GLOO_TOO = [
@@ -27,13 +28,33 @@ ON_GLOO_TOO = [
     "integration_tests/test_megatron_example.py",
     "integration_tests/test_gpt2_example.py",
 ]
+# The tests that spend their time in the core.
+OF_THE_CORE = (
+    *("cores_agree", "groups", "mirror_rule", "refusals", "recording", "world_calls"),
+    *("world_against_gloo", "world_hangs", "world_nccl_rules", "protocol"),
+)
 
 
-def install_packages(session: nox.Session, *others: str) -> None:
-    session.install(TORCH)
-    # Before the others, whose tests need it: pip would look for it in the index.
-    session.install("--editable=packages/fakepg")
-    session.install(*(f"--editable={package}[test]" for package in PACKAGES), *others)
+def install(session: nox.Session, *others: str, torch: str = TORCH) -> None:
+    session.install(torch)
+    session.install("./packages/fakepg")  # First, or pip would look for it in the index.
+    session.install(*(f"./packages/{name}[test]" for name in PACKAGES), *others)
+    session.run("fakepg", "doctor")
+
+
+def pytest(session: nox.Session, *words: str) -> None:
+    """Arguments after `--` take the place of the choice of tests."""
+    session.run("pytest", "-n2", *words, *(session.posargs or ["-k", f"not ({SLOWEST})"]))
+
+
+def each_package_alone(session: nox.Session, torch: str) -> None:
+    session.install(torch)
+    for name in PACKAGES:
+        session.install(f"./packages/{name}[test]")
+        session.run("fakepg", "doctor", silent=True)
+        pytest(session, f"packages/{name}/tests")
+        if name != "fakepg":
+            session.run("python", "-m", "pip", "uninstall", "--yes", name, silent=True)
 
 
 @nox.session
@@ -59,79 +80,163 @@ def typecheck(session: nox.Session) -> None:
     session.run("mypy")
 
 
-def install_for_tests(session: nox.Session) -> None:
-    install_packages(session, "transformers")
-    # Tests start many interpreters, and each would compile these again.
-    session.run("python", "-m", "compileall", "-q", *(f"{each}/src" for each in PACKAGES))
-    session.run("fakepg", "doctor")
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Each package's own tests, with no sibling but what they declare. Not the slowest."""
+    each_package_alone(session, TORCH)
 
 
 @nox.session
-def tests(session: nox.Session) -> None:
-    """The packages' tests, the integration tests and the examples in the docs, but the slowest."""
-    install_for_tests(session)
-    session.run("pytest", *(session.posargs or ["-n2", "-k", f"not ({SLOWEST})"]))
+def integration(session: nox.Session) -> None:
+    """The packages together, on each back end for the CPU, and the examples. Not the slowest."""
+    install(session, "transformers")
+    pytest(session, "integration_tests", "-m", "not gpu")
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """What needs GPUs, on all that there are. With `--no-venv` it installs nothing."""
+    found = shutil.which("nvidia-smi") and subprocess.run(["nvidia-smi", "-L"], capture_output=True)
+    if not (found and found.stdout.startswith(b"GPU ")):
+        if os.environ.get("FAKEPG_REQUIRE_GPU") == "1":
+            session.error("nvidia-smi finds no GPU, and FAKEPG_REQUIRE_GPU=1")
+        session.skip("NO GPU TEST HAS RUN, since nvidia-smi finds no GPU")
+    settings = {"FAKEPG_REQUIRE_GPU": "1"}  # A build of torch for the CPU must not pass.
+    if session.venv_backend == "none":
+        settings["PYTHONPATH"] = os.pathsep.join(f"{ROOT}/packages/{p}/src" for p in PACKAGES)
+    else:
+        install(session)
+    words = ["-m", "gpu", "-rsx", "integration_tests", *session.posargs]
+    session.run("python", "-m", "pytest", *words, env=settings)
 
 
 @nox.session
 def thorough(session: nox.Session) -> None:
-    """The slowest tests, and then disttypes and pipecomm on real gloo processes."""
-    install_for_tests(session)
-    session.run("pytest", "-n2", "-k", SLOWEST)
+    """What the default sessions leave out, and then disttypes and pipecomm on real gloo."""
+    install(session, "transformers")
+    session.run("pytest", "-n2", "-k", f"({SLOWEST}) and not gpu")
+    session.run("pytest", "-n2", "-m", "gpu")  # With no GPU, their bodies run on an emulated one.
     session.run("pytest", "-n2", "--world-backend=gloo", "-mworld", *ON_GLOO_TOO)
+
+
+@nox.session
+@nox.parametrize("python,torch", VERSIONS, ids=[torch for _, torch in VERSIONS])
+def versions(session: nox.Session, torch: str) -> None:
+    """`tests` and `integration`, on each torch and each Python that is supported."""
+    each_package_alone(session, f"torch=={torch}")
+    install(session, "transformers", torch=f"torch=={torch}")
+    pytest(session, "integration_tests", "-m", "not gpu")
+
+
+@nox.session
+def nightly(session: nox.Session) -> None:
+    """The tests on torch's nightly build, which is outside the range that the packages allow."""
+    install(session, "transformers")
+    index = "--index-url=https://download.pytorch.org/whl/nightly/cpu"
+    session.install("--pre", "--upgrade", index, "torch")
+    session.run("fakepg", "doctor")
+    pytest(session, "-m", "not gpu")
+
+
+@nox.session
+def frameworks(session: nox.Session) -> None:
+    """Small jobs of real frameworks, unchanged, under run, mirror and plan, and on gloo."""
+    session.install("-r", "integration_tests/frameworks/requirements.txt")
+    session.install("./packages/fakepg[test]")
+    session.run("fakepg", "doctor")
+    session.run("pytest", "-n2", "integration_tests/frameworks", *session.posargs)
 
 
 @nox.session
 def conformance(session: nox.Session) -> None:
     """torch's own tests of a backend, on gloo and on world mode. Arguments choose tests by name."""
-    install_packages(session)
+    install(session)
     session.run("python", "integration_tests/conformance.py", *session.posargs)
 
 
 @nox.session
+def sanitize(session: nox.Session) -> None:
+    """The core's tests under AddressSanitizer and UBSan, and the protocol under ThreadSanitizer."""
+    session.install(TORCH)
+    session.install("./packages/fakepg[test]")
+    files = [f"packages/fakepg/tests/test_{name}.py" for name in OF_THE_CORE]
+    reports = Path(session.create_tmp()).absolute() / "reports"
+    shutil.rmtree(reports, ignore_errors=True)
+    reports.mkdir()
+
+    def library(name: str) -> str:
+        return subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+
+    settings = {
+        "CXX": "g++",
+        "FAKEPG_CORE": "native",
+        "FAKEPG_CXXFLAGS": "-g1 -fsanitize=address,undefined -fno-sanitize-recover=all",
+        # Python is not built for it, and without libstdc++ it cannot follow a throw.
+        "LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}",
+        # Python frees little at exit. Reports go to files, since a test may expect a rank to die.
+        "ASAN_OPTIONS": f"detect_leaks=0:handle_segv=0:log_path={reports}/asan",
+        "UBSAN_OPTIONS": f"print_stacktrace=1:log_path={reports}/ubsan",
+    }
+    try:
+        session.run("fakepg", "doctor", env=settings)
+        session.run("pytest", "-n2", *(session.posargs or files), env=settings)
+    finally:
+        if found := [path.read_text() for path in reports.iterdir()]:
+            session.error("\n".join(found))
+    # The protocol's test builds a program of its own, which has no torch in it.
+    session.run(
+        "pytest", "--noconftest", files[-1], env={"FAKEPG_CXXFLAGS": "-g -fsanitize=thread"}
+    )
+
+
+@nox.session
+def soak(session: nox.Session) -> None:
+    """1,000 worlds in a row, each with a process killed. The arguments are a number and a seed."""
+    install(session)
+    session.run("python", "integration_tests/soak.py", *session.posargs)
+
+
+@nox.session
+def fuzz(session: nox.Session) -> None:
+    """New random inputs for every reader. The argument is how many for each."""
+    install(session)
+    files = [str(path) for path in Path("packages").glob("*/tests/test_*fuzz.py")]
+    count = session.posargs[0] if session.posargs else "10000"
+    session.run("pytest", "-n2", "--timeout=0", *files, env={"FAKEPG_FUZZ": count})
+
+
+@nox.session
 def build(session: nox.Session) -> None:
-    """Build every distribution into dist/, and try them outside the checkout."""
-    session.install("build", "hatchling")
+    """Build every distribution into dist/, and try each outside the checkout. It takes a tag."""
+    for tag in session.posargs:
+        session.run("python", "tools/version.py", "check", tag)
+    session.install("build", "hatchling", "twine")
     shutil.rmtree("dist", ignore_errors=True)
-    for project in (".", *PACKAGES):
+    for project in (".", *(f"packages/{name}" for name in PACKAGES)):
         # This builds the wheel from the sdist, which shows that the sdist is whole.
         session.run("python", "-m", "build", "-n", "--outdir", "dist", project, silent=True)
-    sources = [[str(wheel) for wheel in ROOT.glob("dist/*.whl")]]
-    sources += [[f"git+{ROOT.as_uri()}"]] * (ROOT / ".git").exists()
-    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
-        shutil.copytree(ROOT / "examples", ".", dirs_exist_ok=True)
-        session.run("python", "-m", "venv", "fresh")
-        pip = functools.partial(session.run, f"{folder}/fresh/bin/pip", external=True, silent=True)
-        pip("install", "--no-compile", TORCH)
-        for requirements in sources:
-            pip("install", "--no-compile", *requirements)
-            pip("check")
-            try_installed(session, folder, everything=requirements is sources[0])
-            pip("uninstall", "--yes", "fakepg-suite", *(Path(each).name for each in PACKAGES))
+    session.run("twine", "check", "--strict", *map(str, Path("dist").iterdir()))
+    git = ["--git"] * (ROOT / ".git").exists()
+    session.run("python", "tools/try_distributions.py", TORCH, *git)
 
 
-def try_installed(session: nox.Session, folder: str, everything: bool) -> None:
-    # Python may keep the bytecode that it makes, so that torch is compiled only once.
-    settings = {"FAKEPG_CORE": "native", "PYTHONDONTWRITEBYTECODE": ""}
-    for line in (
-        "fakepg mirror --world-size=16384 llama.py",
-        "fakepg plan --world-size=8 --steps=2 llama3.py --model=tiny",
-        "fakepg run --nproc-per-node=4 megatron_block.py",
-        "python -m pipecomm show 1f1b",
-    )[: None if everything else 1]:
-        session.run(*f"{folder}/fresh/bin/{line}".split(), env=settings, external=True)
+@nox.session(venv_backend="none")
+def bump(session: nox.Session) -> None:
+    """Set every package's version: `nox -s bump -- minor`, or major, patch or a version."""
+    session.run("python3", "tools/version.py", "bump", *session.posargs)
 
 
 @nox.session
 def docs(session: nox.Session) -> None:
     """Build the manual into site/, with warnings as errors."""
-    session.install("mkdocs>=1.6,<2")
+    session.install("mkdocs>=1.6,<2", "mkdocstrings-python>=2,<3")
     session.run("mkdocs", "build", "--strict")
 
 
 @nox.session
 def bench(session: nox.Session) -> None:
     """Print the tables of docs/benchmarks.md. `nox -s bench -- mirror` runs one."""
-    install_packages(session)
-    for name in session.posargs or ["mirror", "world", "typed_tensors", "pipelines", "planning"]:
+    install(session)
+    every = ["mirror", "world", "recordings", "typed_tensors", "pipelines", "planning"]
+    for name in session.posargs or every:
         session.run("python", f"benchmarks/{name}.py")

@@ -1,0 +1,27 @@
+"""A loop under accelerate. The argument is ddp, fsdp1 or fsdp2."""
+
+import sys
+
+import torch
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
+from accelerate.utils import set_seed
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+version = {"ddp": None, "fsdp1": 1, "fsdp2": 2}[sys.argv[1]]
+plugin = version and FullyShardedDataParallelPlugin(fsdp_version=version, use_orig_params=True)
+accelerator = Accelerator(cpu=not torch.cuda.is_available(), fsdp_plugin=plugin)
+set_seed(0)
+model = nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 64))
+loader = DataLoader(TensorDataset(*torch.randn(2, 1024, 64)), batch_size=4, shuffle=True)
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+for _, (x, y) in zip(range(3), loader, strict=False):
+    loss = nn.functional.mse_loss(model(x), y)
+    accelerator.backward(loss)
+    accelerator.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    accelerator.print("LOSS", accelerator.gather(loss.detach()).mean().item())
+accelerator.save_state("out")
+accelerator.end_training()

@@ -1,20 +1,26 @@
 site_name: fakepg
+theme: readthedocs
 nav:
-  - index.md
-  - world-mode.md
-  - verdicts.md
-  - nccl-rules.md
-  - mirror-mode.md
-  - cuda.md
-  - plan.md
-  - clusters.md
-  - recordings.md
-  - types.md
-  - pipelines.md
-  - schedules.md
-  - installing.md
-  - architecture.md
-  - benchmarks.md
+  - Start here: [index.md, installing.md, frameworks.md, moving.md]
+  - Run a job: [hangs.md, testing.md, nccl-rules.md, mirror-mode.md, recordings.md, cuda.md]
+  - Plan a job: [plan.md, clusters.md]
+  - Write a job: [types.md, pipelines.md, schedules.md]
+  - Reference: [api.md, limits.md, architecture.md, benchmarks.md]
 validation:
   anchors: warn
   omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [packages/fakepg/src, packages/disttypes/src, packages/pipecomm/src]
+          options:
+            filters: public
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            show_if_no_docstring: true
+            show_signature_annotations: true
+            separate_signature: true
+            merge_init_into_class: true

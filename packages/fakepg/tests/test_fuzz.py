@@ -106,10 +106,19 @@ TOML = (
 KEYS = st.sampled_from([*cluster.KINDS, "format", "base", "name", "gpu", "gpu.memory.x"])
 
 
+RIGHT_UNITS = {"size": "B", "bandwidth": "b/s", "rate": "flops", "time": "s", "fraction": "%"}
+WELL_FORMED = st.builds(
+    lambda key, number: (key, f'"{number} {RIGHT_UNITS.get(cluster.KINDS[key])}"'),
+    st.sampled_from([*cluster.KINDS]),
+    NUMBERS,
+)
+ANY = st.tuples(KEYS | st.text(max_size=3).map(json.dumps), TOML)
+
+
 @fuzz
-@given(st.dictionaries(KEYS | st.text(max_size=3), TOML, max_size=2), st.just(b"") | st.binary())
-def test_a_cluster_file_with_any_value_anywhere(tmp_path, given_values, tail):
-    values = {"format": "1", "base": '"h100"', **given_values}
+@given(WELL_FORMED | ANY, st.sampled_from([b""] * 9 + [b"\xff", b"\0", b"[gpu]", b"[" * 9999]))
+def test_a_cluster_file_with_any_value_anywhere(tmp_path, entry, tail):
+    values = {"format": "1", "base": '"h100"', **dict([entry])}
     text = "".join(f"{key} = {value}\n" for key, value in values.items())
     (path := tmp_path / "cluster.toml").write_bytes(text.encode() + tail)
     try:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fakepg._plan import units
+from fakepg._recording.text import plain
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -73,7 +74,7 @@ def load(name: str | os.PathLike[str]) -> Cluster:
     try:
         return _parsed(_read(path), path.stem)
     except ValueError as error:
-        raise ClusterError(f"{path}: {error}") from None
+        raise ClusterError(f"{path}: {plain(str(error), 1000)}") from None
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -1,11 +1,18 @@
 """Quantities as people type them."""
 
-import math
 import re
 
 _PREFIXES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
 _SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ns": 1e-9}
 _NUMBER = r"(\d{1,3}(?:,\d{3})+\.\d+|(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
+# Far past any machine. Outside of these, a plan's arithmetic would overflow.
+_RANGES = {
+    "size": (0, 1e24),
+    "bandwidth": (0.1, 1e24),
+    "rate": (0.1, 1e24),
+    "time": (0, 1e6),
+    "fraction": (1e-9, 1),
+}
 EXAMPLES = {
     "size": '"80 GiB" or "80GB"',
     "bandwidth": '"400 Gb/s" or "450 GB/s"',
@@ -25,9 +32,10 @@ def parse(value: object, kind: str) -> float:
     if not found or (scale := _scale(re.sub(r"\s", "", found[2]), kind)) is None:
         raise ValueError(f"expected a {kind} such as {EXAMPLES[kind]}, got {value!r}")
     number = float(found[1].replace(",", "").replace("_", "")) * scale
-    if not math.isfinite(number) or (kind == "fraction" and number > 1):
+    least, most = _RANGES[kind]
+    if number > most:
         raise ValueError(f"{value!r} is too large")
-    if number == 0 and kind not in ("size", "time"):
+    if number < least:
         raise ValueError(f"expected more than {value!r}")
     return number
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pipecomm._actions import BACKWARD, FORWARD, INPUT, WEIGHT, Action, deadlock
 from pipecomm._work import Work
 
-UNIT_COSTS: Mapping[str, float] = {FORWARD: 1, BACKWARD: 2, INPUT: 1, WEIGHT: 1}
 # What must have run before on the same stage.
 _AFTER = {BACKWARD: FORWARD, INPUT: FORWARD, WEIGHT: INPUT}
 

@@ -17,8 +17,8 @@ from fakepg._cli.arguments import (
     script_of,
     world_size_of,
 )
-from fakepg._cuda import emulation, patches
-from fakepg._launch import survey
+from fakepg._cuda import emulation
+from fakepg._launch import patching, survey
 from fakepg._launch.script import Script, exit_status, format_error, join_threads
 from fakepg._mirror import checkpoints
 from fakepg._mirror.launch import mirroring
@@ -62,7 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
     options = fakepg.Options(reductions=arguments.reductions)
     with (
         mirroring(rank, world_size, per_node, options),
-        patches.applied([] if survey.is_light(script) else [checkpoints.PATCH]),
+        patching.applied([] if survey.is_light(script) else [checkpoints.PATCH]),
         emulation.chosen(cuda, True),
         fakepg.record() as recording,
     ):

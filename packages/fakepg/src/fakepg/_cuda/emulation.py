@@ -13,6 +13,7 @@ from fakepg import _torch
 from fakepg._cuda import attention, patches
 from fakepg._cuda.mode import CudaOnCpu
 from fakepg._launch import survey
+from fakepg._launch.patching import Patch, applied
 from fakepg._launch.script import Script
 
 Choice = Literal["auto", "emulate", "off"]
@@ -76,10 +77,8 @@ def emulating(
     _torch.let_dynamo_learn_torch()
     attention.teach_dtensor()
     own = [
-        patches.Patch(
-            *_torch.RUN_BACKWARD, inside_mode, "A checkpoint recomputes under `backward`"
-        ),
-        patches.Patch(*_torch.RUN_THREAD, on_each_thread, "A mode is for one thread"),
+        Patch(*_torch.RUN_BACKWARD, inside_mode, "A checkpoint recomputes under `backward`"),
+        Patch(*_torch.RUN_THREAD, on_each_thread, "A mode is for one thread"),
     ]
-    with patches.applied([*patches.PATCHES, *own]), mode:
+    with applied([*patches.PATCHES, *own]), mode:
         yield

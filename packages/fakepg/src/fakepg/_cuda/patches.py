@@ -5,49 +5,15 @@ import contextlib
 import functools
 import inspect
 import os
-import pkgutil
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
-from unittest import mock
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from fakepg import _torch
-from fakepg._cuda import attention, gpu
+from fakepg._cuda import attention, flex, gpu
 from fakepg._cuda.mode import CPU, is_asked_by_torch, is_cuda, on_cpu
-
-Replace = Callable[[Any], Any]
-"""Takes what is there, and gives what replaces it."""
-
-
-class Patch(NamedTuple):
-    owners: str
-    names: str
-    replace: Replace
-    reason: str
-
-
-@contextlib.contextmanager
-def applied(patches: list[Patch]) -> Iterator[None]:
-    """A name that this version of torch lacks is skipped."""
-    with contextlib.ExitStack() as stack:
-        for owners, names, replace, _ in patches:
-            for owner in map(pkgutil.resolve_name, owners.split()):
-                for name in names.split():
-                    if hasattr(owner, name):
-                        stack.enter_context(
-                            mock.patch.object(owner, name, replace(getattr(owner, name)))
-                        )
-        yield
-
-
-def by(replacement: Any) -> Replace:
-    return lambda _: replacement
-
-
-def giving(answer: Callable[[], Any]) -> Replace:
-    return by(lambda *args, **kwargs: answer())
-
+from fakepg._launch.patching import Patch, Replace, by, giving
 
 NOTHING = giving(lambda: None)
 
@@ -349,10 +315,10 @@ PATCHES = [
     ),
     Patch(*_torch.FSDP_MOVE, _copying, "FSDP frees the original of what it takes to the host"),
     Patch(
-        "torch.nn.attention.flex_attention",
+        flex.MODULE,
         "flex_attention",
-        by(attention.flex_attention),
+        by(flex.replacement(flex.from_all_scores)),
         "On the CPU it has no backward",
     ),
-    Patch("torch", "compile", attention.except_flex, "It would tune kernels for a GPU"),
+    Patch("torch", "compile", flex.uncompiled, "It would tune kernels for a GPU"),
 ]

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from fakepg import _torch
-from fakepg._cuda.patches import Patch
+from fakepg._launch.patching import Patch
 
 
 def _unless_sharded(real: Any) -> Any:

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 
 from fakepg import _groups
-from fakepg._cuda import gpu
+from fakepg._cuda import flex, gpu
 from fakepg._cuda.mode import CudaOnCpu
-from fakepg._cuda.patches import Patch, by, giving
+from fakepg._launch.patching import Patch, by, giving
 from fakepg._plan import fused, private
 from fakepg._plan.dispatch import Accounting
 from fakepg._plan.storage import Block, block_of
@@ -154,7 +154,6 @@ def patches(accounting: Accounting, note: Callable[[str], None]) -> list[Patch]:
         note("torch.compile is planned as eager code, which needs more time and memory")
         return (lambda function: function) if model is None else model
 
-    flex = "torch.nn.attention.flex_attention"
     streams = "FSDP on a CPU mesh uses these, and they decide what overlaps"
     return [
         Patch("torch.cpu", "Stream", by(gpu.Stream), streams),
@@ -175,8 +174,13 @@ def patches(accounting: Accounting, note: Callable[[str], None]) -> list[Patch]:
             fused.attention,
             "A GPU keeps no matrix of scores",
         ),
-        Patch(flex, "flex_attention", by(fused.flex_attention(note)), "The same"),
-        Patch(flex, "create_block_mask", by(fused.create_block_mask), "The same"),
+        Patch(
+            flex.MODULE,
+            "flex_attention",
+            by(flex.replacement(fused.flex_attention(note))),
+            "The same",
+        ),
+        Patch(flex.MODULE, "create_block_mask", by(fused.create_block_mask), "The same"),
         Patch(
             *private.FOREACH_DEVICES,
             giving(lambda: ["cpu"]),

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask
 
-from fakepg._cuda.attention import flex_result
+from fakepg._cuda.flex import Attend
 
 
 def rms_norm(
@@ -51,28 +51,14 @@ def attention(real: Any) -> Any:
     return attend
 
 
-def flex_attention(note: Callable[[str], None]) -> Any:
-    def attend(
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        score_mod: Any = None,
-        block_mask: Any = None,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-        return_lse: bool = False,
-        kernel_options: Any = None,
-        *,
-        return_aux: Any = None,
-    ) -> Any:
-        if is_masked := block_mask is not None:
+def flex_attention(note: Callable[[str], None]) -> Attend:
+    def attend(query: Any, key: Any, value: Any, score_mod: Any, mask: Any, scale: Any) -> Any:
+        if mask is not None:
             note("flex_attention with a mask is timed as causal attention")
         output = F.scaled_dot_product_attention(
-            query, key, value, is_causal=is_masked, enable_gqa=enable_gqa
+            query, key, value, is_causal=mask is not None, enable_gqa=True
         )
-        is_asked = return_lse or any(return_aux or ())
-        rows = output[..., 0].float() if is_asked else None
-        return flex_result(output, rows, rows, return_lse, return_aux)
+        return output, output[..., 0], output[..., 0]
 
     return attend
 

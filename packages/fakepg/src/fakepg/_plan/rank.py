@@ -9,7 +9,8 @@ from multiprocessing.connection import Connection
 
 import fakepg
 from fakepg import _groups
-from fakepg._cuda import emulation, gpu, patches
+from fakepg._cuda import emulation, gpu
+from fakepg._launch import patching
 from fakepg._launch.script import Script, exit_status, format_error
 from fakepg._mirror.launch import mirroring
 from fakepg._plan import calls, private
@@ -70,7 +71,7 @@ def plan_rank(job: Job, rank: int, connection: Connection) -> Planned | str:
             emulation.emulating(
                 calls.Placing(accounting, note), lambda: private.entered(accounting)
             ),
-            patches.applied(calls.patches(accounting, note)),
+            patching.applied(calls.patches(accounting, note)),
             private.selecting_everything(),
             Training(accounting, job.steps).watching(),
             observer.listening(accounting.hear),

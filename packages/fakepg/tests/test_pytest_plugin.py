@@ -73,6 +73,12 @@ def test_outcomes_output_and_coverage_under_xdist(python, tmp_path):
     assert re.search(r"layer.py +8 +1 +\d+% +7\n", report)
 
 
+def test_coverage_that_only_one_worker_has_is_kept(python, tmp_path):
+    flags = ["-n2", "--cov=layer", "--cov-branch", "--cov-report=term-missing"]
+    report = run(python, tmp_path, *flags, "-k", "world2-1 or world3-1")
+    assert re.search(r"layer.py +8 +1 +4 +1 +\d+% +7\n", report), report
+
+
 def test_the_same_tests_run_on_real_gloo(python, tmp_path):
     report = run(python, tmp_path, "--world-backend=gloo", "-k", "not hang")
     assert "3 failed, 5 passed, 1 skipped" in report

@@ -17,6 +17,7 @@ import fakepg
 from fakepg._world.spawn import run_function
 
 _OUTCOMES: dict[str, Any] = {"xfail": pytest.xfail, "skip": pytest.skip, "fail": pytest.fail}
+_NO_NEWS = ("no-data-collected", "module-not-measured", "module-not-imported")
 
 
 class _Outcome(Exception):
@@ -46,9 +47,7 @@ def run(item: pytest.Function, size: int, settings: dict[str, Any]) -> None:
                 raise failure.with_traceback(outcome.__traceback__) from None
             _OUTCOMES[name](reason)
     for measured in filter(None, results):
-        data = sys.modules["coverage"].CoverageData(no_disk=True)
-        data.loads(measured)
-        measuring.get_data().update(data)
+        _add_coverage(measuring.get_data(), measured)
 
 
 def _on_rank(test: Callable[[], Any], coverage_settings: dict[str, Any] | None) -> bytes | None:
@@ -58,7 +57,7 @@ def _on_rank(test: Callable[[], Any], coverage_settings: dict[str, Any] | None) 
         import coverage
 
         measuring = coverage.Coverage(data_file=None, **coverage_settings)
-        measuring.set_option("run:disable_warnings", ["no-data-collected", "module-not-measured"])
+        measuring.set_option("run:disable_warnings", list(_NO_NEWS))
         measuring.start()
     try:
         test()
@@ -122,6 +121,16 @@ def _check_fixture(name: str, value: object) -> None:
 def _current_coverage() -> Any:
     coverage = sys.modules.get("coverage")
     return coverage and coverage.Coverage.current()
+
+
+def _add_coverage(total: Any, measured: bytes) -> None:
+    """Not by `update`, which leaves the hash by which xdist's equal data files are dropped."""
+    data = sys.modules["coverage"].CoverageData(no_disk=True)
+    data.loads(measured)
+    add, read = (total.add_arcs, data.arcs) if data.has_arcs() else (total.add_lines, data.lines)
+    if found := {file: sorted(read(file)) for file in data.measured_files() if read(file)}:
+        add(found)
+        total.add_file_tracers({file: data.file_tracer(file) for file in found})
 
 
 def _coverage_settings(measuring: Any) -> dict[str, Any]:

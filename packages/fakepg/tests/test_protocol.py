@@ -12,5 +12,6 @@ def test_the_protocol_alone_gives_right_results_under_strain(tmp_path):
     flags = ["-std=c++20", "-O1", "-pthread", f"-I{_core.sources()}"]
     flags += shlex.split(os.environ.get("FAKEPG_CXXFLAGS", ""))  # Those of a sanitizer.
     subprocess.run([*build.compiler(), *flags, source, "-o", program], check=True)
-    done = subprocess.run([program, "2000"], capture_output=True, text=True, timeout=120)
+    steps = "600" if "-fsanitize=thread" in flags else "2000"  # A step there takes 0.1 s.
+    done = subprocess.run([program, steps], capture_output=True, text=True, timeout=240)
     assert (done.returncode, done.stdout) == (0, "0 wrong\n"), done.stderr

@@ -23,7 +23,13 @@ def has_gpu():
 def run(backend, body, size, *args):
     """Each rank's result. With no GPU, world-cuda emulates one, so that its bodies are run too."""
     cloudpickle.register_pickle_by_value(__import__(body.__module__))
-    call = functools.partial(body, "cuda" if backend in ON_GPUS else "cpu", *args)
+
+    def call():
+        if backend not in ON_GPUS:
+            return body("cpu", *args)
+        torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
+        return body("cuda", *args)
+
     if backend.startswith("world"):
         rules = "gloo" if backend == "world-gloo" else "nccl"
         return fakepg.spawn(call, size, semantics=rules, cuda=backend == "world-cuda")

@@ -140,6 +140,13 @@ def test_compiled_code_may_name_cuda():
         add = torch.compile(
             lambda x: x + torch.arange(2, device="cuda"), backend="aot_eager", fullgraph=True
         )
+
+        @torch.compile(backend="aot_eager", fullgraph=True)
+        def square(x):
+            with torch.autocast("cuda", torch.bfloat16):
+                return x @ x
+
+        assert square(torch.ones(2, 2).cuda()).dtype is torch.bfloat16
         return add(torch.ones(2).cuda()).tolist()
 
     assert fakepg.spawn(run, 1, cuda=True) == [[1, 2]]
@@ -187,7 +194,7 @@ def test_the_older_and_lower_spellings_that_frameworks_use():
         _lazy_call(lambda: torch.cuda.default_generators[1].set_state(state))
         assert torch.equal(torch.rand(3, device="cuda"), first)
         x = torch.cuda.LongTensor([3]).type("torch.cuda.HalfTensor")
-        assert (x.type(), x.type(x.type()).tolist()) == ("torch.cuda.HalfTensor", [3])
+        assert (x.type(), x.type(dtype=x.type()).tolist()) == ("torch.cuda.HalfTensor", [3])
         for capture in (torch.cuda.CUDAGraph, torch.cuda.graph_pool_handle):
             with pytest.raises(NotImplementedError, match="CUDA graphs need a GPU"):
                 capture()
@@ -221,6 +228,12 @@ def test_flex_attention_gives_torchs_result_and_has_a_backward():
             true = torch.nn.functional.scaled_dot_product_attention(q, k, k, dense, enable_gqa=True)
             gradients = (torch.autograd.grad(y.square().sum(), q) for y in (ours, true))
             torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+            def layer(q):
+                return flex.flex_attention(q, k, k, block_mask=mask, enable_gqa=True)
+
+            compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+            torch.testing.assert_close(compiled(q), ours)
         return results
 
     emulated, real = (fakepg.spawn(attend, 1, (on,), cuda=on) for on in (True, False))

@@ -23,6 +23,10 @@ def on_cpu(device: Any) -> Any:
     return CPU if is_cuda(device) else device
 
 
+def _cpu_type_name(value: Any) -> Any:
+    return value.replace(".cuda.", ".") if type(value) is str else value
+
+
 def is_asked_by_torch(depth: int) -> bool:
     """Whether the code that many frames above the caller is torch's own."""
     return bool(sys._getframe(depth + 1).f_globals.get("__name__", "").split(".")[0] == "torch")
@@ -53,9 +57,10 @@ class CudaOnCpu(TorchFunctionMode):
             args = (on_cpu(args[0]), *args[1:])
         elif func is torch.Tensor.pin_memory:
             func, args, kwargs = torch.Tensor.clone, args[:1], {}
-        elif func is torch.Tensor.type and len(args) > 1 and isinstance(args[1], str):
-            args = (args[0], args[1].replace(".cuda.", "."), *args[2:])
-        elif func is torch.Tensor.type and len(args) == 1 and not kwargs:
+        elif func is torch.Tensor.type and (args[1:] or kwargs):
+            args = tuple(map(_cpu_type_name, args))
+            kwargs = {name: _cpu_type_name(value) for name, value in kwargs.items()}
+        elif func is torch.Tensor.type:
             name, is_honest = func(*args), torch.compiler.is_compiling() or is_asked_by_torch(1)
             return name if is_honest or args[0].is_meta else name.replace(".", ".cuda.", 1)
         try:

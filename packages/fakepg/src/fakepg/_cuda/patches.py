@@ -107,6 +107,7 @@ def _free_and_total() -> tuple[int, int]:
 
 
 def _autocast(real: Any) -> Any:
+    @functools.wraps(real)  # dynamo reads its signature.
     def init(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
         if device_type == "cuda":
             device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")

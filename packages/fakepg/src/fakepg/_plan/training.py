@@ -17,6 +17,8 @@ from fakepg._plan.calls import blocks_of
 from fakepg._plan.dispatch import Accounting
 from fakepg._plan.memory import GRADIENTS, PARAMETERS, STATE
 
+_MOST_PARTS = 4096  # Of one step. Past that, the script is taken to do nothing but step.
+
 
 class Enough(BaseException):
     """Ends the script. Its own `except Exception` does not catch this."""
@@ -29,7 +31,8 @@ class Training:
         self._stack: list[str] = []
         self._first: object = None  # The optimizer whose steps are counted.
         self._depth = 0
-        self._counted_pass: int | None = None
+        self._forwards = self._parts = 0
+        self._counted_after = (0, -1)  # The forward and backward passes at the last step.
         accounting.label = "other"
 
     @contextlib.contextmanager
@@ -48,6 +51,7 @@ class Training:
             for name, child in module.named_modules(prefix=root):
                 self._names.setdefault(child, name.replace("._checkpoint_wrapped_module", ""))
                 self._claim(child)
+        self._forwards += 1
         self._stack.append(self._names[module])
         self._accounting.module = self._stack[-1]
         if _torch.graph_task_id() == -1:
@@ -88,13 +92,17 @@ class Training:
                 _mark(value, parameter, STATE)
         if not self._depth:  # A subclass's step may call its base's.
             self._accounting.label = "other"
-            # ZeRO steps once for each part of the parameters.
-            latest = self._accounting.last_pass
-            if optimizer is self._first and (latest == -1 or latest != self._counted_pass):
-                self._counted_pass = latest
+            if optimizer is self._first and self._is_a_new_step():
                 self._accounting.gpu.end_step()
                 if len(self._accounting.gpu.steps) > self._steps:
                     raise Enough
+
+    def _is_a_new_step(self) -> bool:
+        """ZeRO steps once for each part of the parameters, with no pass in between."""
+        passes = (self._forwards, self._accounting.last_pass)
+        is_part = passes == self._counted_after and passes[1] != -1
+        self._counted_after, self._parts = passes, self._parts + 1 if is_part else 0
+        return not is_part or self._parts > _MOST_PARTS
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

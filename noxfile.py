@@ -106,8 +106,8 @@ def gpu(session: nox.Session) -> None:
         settings["PYTHONPATH"] = os.pathsep.join(f"{ROOT}/packages/{p}/src" for p in PACKAGES)
     else:
         install(session)
-    words = ["-m", "gpu", "-rsx", "integration_tests", *session.posargs]
-    session.run("python", "-m", "pytest", *words, env=settings)
+    files = [f"integration_tests/test_{name}.py" for name in ("gpu", "matrix", "three_dimensions")]
+    session.run("python", "-m", "pytest", "-mgpu", "-rsx", *files, *session.posargs, env=settings)
 
 
 @nox.session

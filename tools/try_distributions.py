@@ -46,7 +46,7 @@ def attempt(folder: Path, name: str, *requirements: object) -> None:
     if name == SUITE:
         run(folder, "fakepg", "mirror", "--world-size=4096", ROOT / "examples/three_dimensions.py")
     run(folder, "pip", "uninstall", "--yes", SUITE, *PACKAGES)
-    print(f"{os.path.basename(str(requirements[0]))} installs, and its examples run", flush=True)
+    print(f"{requirements[0]} installs, and its examples run", flush=True)
 
 
 def main(torch: str, *flags: str) -> None:

@@ -19,7 +19,7 @@ SLOWEST = (
     "operator_sample or agree_on_random or test_compile or test_planned_pipelines or gpt2 "
     "or only_for_a_script_that_asks or calibrate or (profiler_measures and not tp) "
     "or (every_schedule_equals and world8) or other_schedules_and_sizes or (mirror_mode_records "
-    "and zb_v) or (two_by_two and not float32)"
+    "and zb_v) or (two_by_two and not float32) or one_wrong_call or only_one_worker"
 )
 # These tests run on real gloo processes as well as in world mode.
 ON_GLOO_TOO = [

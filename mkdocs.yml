@@ -16,7 +16,9 @@ plugins:
         python:
           paths: [packages/fakepg/src, packages/disttypes/src, packages/pipecomm/src]
           options:
-            filters: public
+            filters: ["!^_"]
+            inherited_members: true
+            show_labels: false
             show_root_heading: true
             show_source: false
             show_bases: false

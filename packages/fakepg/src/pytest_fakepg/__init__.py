@@ -44,7 +44,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     __tracebackhide__ = True
     if not (mark := pyfuncitem.get_closest_marker("world")):
         return None
-    from pytest_fakepg.running import run
+    from pytest_fakepg._running import run
 
     size = pyfuncitem.callspec.params[_SIZE] if len(mark.args) > 1 else mark.args[0]
     assert isinstance(size, int)

@@ -186,6 +186,8 @@ def test_the_habits_of_frameworks(plan):
         small = torch.nn.Linear(64, 64, bias=False).to(torch.device("cuda", 0))
         unmoved = torch.nn.Linear(64, 64, bias=False)
         model = torch.nn.Sequential(small, unmoved)
+        spare = torch.nn.Linear(4096, 4096).to("cpu").to(small.weight.dtype)
+        assert torch.cuda.memory_allocated() == 64 * 64 * 4
         dist.broadcast(small.weight.data, 0)
         dist.all_reduce(count := torch.ones(1, dtype=torch.int32, device="cuda"))
         assert count.item() == 16

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fakepg import _groups
+from fakepg import _groups, _torch
 from fakepg._cuda import flex, gpu
 from fakepg._cuda.mode import CudaOnCpu
 from fakepg._launch.patching import Patch, by, giving
@@ -18,6 +18,7 @@ from fakepg._plan import fused, private
 from fakepg._plan.dispatch import Accounting
 from fakepg._plan.storage import Block, block_of
 
+_HOST = torch.device("cpu")  # Known by its identity, from `Module.to("cpu")` to each tensor's `to`.
 _READS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__repr__)
 
 
@@ -42,9 +43,12 @@ class Placing(CudaOnCpu):
     def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func is torch.Tensor.cpu:
             func, args = torch.Tensor.to, (args[0], "cpu")
+        if func is _torch.parse_to and (args[0] if args else kwargs.get("device")) == "cpu":
+            return (_HOST, *func(*args, **kwargs)[1:])
         device = kwargs.get("device")
         if func is torch.Tensor.to:
             device = args[1] if args[1:] and isinstance(args[1], str | torch.device) else device
+            device = "cpu" if device is _HOST else device
             is_on_gpu = any(block.gpu for block in blocks_of(args[0]))
             if device is not None and is_on_gpu == (device == "cpu") and len(args) < 5:
                 kwargs = {**kwargs, "copy": self._accounting.has_host}

@@ -16,7 +16,7 @@ TORCH = f"torch=={os.environ.get('FAKEPG_TORCH', '2.13.0')}"
 VERSIONS = [("3.10", "2.11.0"), ("3.12", "2.12.1"), ("3.11", "2.13.0"), ("3.13", "2.14.1")]
 PACKAGES = ["fakepg", "disttypes", "pipecomm"]  # The others' tests need the first.
 SLOWEST = (
-    "operator_sample or agree_on_random or test_compile or test_planned_pipelines or gpt2 "
+    "operator_sample or agree_on_random or test_compile.py or test_planned_pipelines or gpt2 "
     "or only_for_a_script_that_asks or calibrate or (profiler_measures and not tp) "
     "or (every_schedule_equals and world8) or other_schedules_and_sizes or (mirror_mode_records "
     "and zb_v) or (two_by_two and not float32) or one_wrong_call or only_one_worker"

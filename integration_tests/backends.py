@@ -10,14 +10,11 @@ import torch
 import torch.distributed as dist
 
 import fakepg
+from fakepg._torch import has_gpu
 from fakepg._world.spawn import run_function
 
 ON_THE_CPU = ("world-gloo", "world-nccl", "gloo")
 ON_GPUS = ("world-cuda", "nccl")
-
-
-def has_gpu():
-    return torch.cuda.device_count() > 0  # Unlike is_available, this does not start CUDA.
 
 
 def run(backend, body, size, *args):

@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 
 import fakepg
+from fakepg._torch import has_gpu
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not backends.has_gpu(), reason="needs a GPU")]
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not has_gpu(), reason="needs a GPU")]
 
 
 def test_cuda_tensors_in_mirror_mode():

@@ -219,10 +219,11 @@ def _read_layout(tree: Any, specs: Any) -> Layout:
 
 def _tensors_in(tree: Tree) -> int:
     kind, *rest = tree
-    if kind == "dict" and len({_built(key, iter(object, None)) for key in rest[::2]}) * 2 != len(
-        rest
-    ):
-        raise ValueError(tree)  # A key repeats, or has no value.
+    if kind == "dict":
+        fresh_tensors = iter(object, None)  # Endless, and no two are equal.
+        keys = {_built(key, fresh_tensors) for key in rest[::2]}
+        if 2 * len(keys) != len(rest):
+            raise ValueError(tree)  # A key repeats, or has no value.
     return sum(map(_tensors_in, rest)) if kind in ("list", "tuple", "dict") else kind == "tensor"
 
 

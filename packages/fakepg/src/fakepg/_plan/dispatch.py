@@ -118,8 +118,9 @@ class Accounting(private.TorchDispatchMode):
             # The first argument has what the call writes.
             for tensor in private.tree_leaves(args[0]) if call.received_bytes else ():
                 if isinstance(tensor, torch.Tensor):
-                    self.tracked(tensor).ready = end
-                    if self.tracked(tensor).is_real:
+                    written = self.tracked(tensor)
+                    written.ready = end
+                    if written.is_real:
                         _give_values(end.cause.op, func, tensor, is_skipped)
             if tensors:
                 self._pass_on(end.cause.op, tensors[0])

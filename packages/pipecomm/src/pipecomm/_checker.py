@@ -33,10 +33,16 @@ class Report:
         return [(self._ends[a] - self._costs[a.kind], self._ends[a], a) for a in actions]
 
     def __str__(self) -> str:
-        return _drawing.text(self)
+        return _drawing.text(self._chart())
 
     def svg(self) -> str:
-        return _drawing.svg(self)
+        return _drawing.svg(self._chart())
+
+    def _chart(self) -> _drawing.Chart:
+        peak = max(self.peak_activations)
+        caption = f"time {self.time:g}, bubble {self.bubble:.1%}, peak activations {peak}"
+        spans = [self.spans(rank) for rank in range(len(self.stages))]
+        return _drawing.Chart(spans, self.stages, self.time, caption)
 
 
 @contextlib.contextmanager

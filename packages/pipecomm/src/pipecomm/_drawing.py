@@ -1,31 +1,28 @@
 """Draws a checked schedule: a row for each rank, with time running to the right."""
 
-from __future__ import annotations
-
 import string
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-from pipecomm._actions import BACKWARD, FORWARD, INPUT, WEIGHT
-
-if TYPE_CHECKING:
-    from pipecomm._checker import Report
+from pipecomm._actions import BACKWARD, FORWARD, INPUT, WEIGHT, Action
 
 _LETTERS = {FORWARD: "F", BACKWARD: "B", INPUT: "I", WEIGHT: "W"}
 _HUES = {FORWARD: 212, BACKWARD: 140, INPUT: 175, WEIGHT: 38}
 _CELL, _MARGIN = 28, 60
 
 
-def _summary(report: Report) -> str:
-    peak = max(report.peak_activations)
-    return f"time {report.time:g}, bubble {report.bubble:.1%}, peak activations {peak}"
+class Chart(NamedTuple):
+    spans: list[list[tuple[float, float, Action]]]
+    """For each rank, the start and the end of each action."""
+    stages: tuple[tuple[int, ...], ...]
+    time: float
+    caption: str
 
 
-def _rows(report: Report) -> tuple[list[list[tuple[float, float, str, str, int]]], float]:
+def _rows(chart: Chart) -> tuple[list[list[tuple[float, float, str, str, int]]], float]:
     """Each action's start, end, kind, label and chunk, in units of the shortest, and the total."""
-    spans = [report.spans(rank) for rank in range(len(report.stages))]
-    unit = min((end - start for row in spans for start, end, _ in row), default=1)
+    unit = min((end - start for row in chart.spans for start, end, _ in row), default=1)
     rows = []
-    for row, stages in zip(spans, report.stages, strict=True):
+    for row, stages in zip(chart.spans, chart.stages, strict=True):
         cells = []
         for start, end, (kind, stage, microbatch) in row:
             chunk = stages.index(stage)
@@ -34,11 +31,11 @@ def _rows(report: Report) -> tuple[list[list[tuple[float, float, str, str, int]]
                 (start / unit, end / unit, kind, f"{_LETTERS[kind]}{microbatch}{mark}", chunk)
             )
         rows.append(cells)
-    return rows, report.time / unit
+    return rows, chart.time / unit
 
 
-def text(report: Report) -> str:
-    rows, total = _rows(report)
+def text(chart: Chart) -> str:
+    rows, total = _rows(chart)
     width = 1 + max((len(cell[3]) for row in rows for cell in row), default=0)
     lines = []
     for rank, row in enumerate(rows):
@@ -48,11 +45,11 @@ def text(report: Report) -> str:
             line += label.ljust(round(end * width) - len(line) - 1, "-") + " "
         line = line.ljust(round(total * width) - 1, ".").rstrip()
         lines.append(f"rank {rank:<{len(str(len(rows) - 1))}}  {line}")
-    return "\n".join([*lines, _summary(report)])
+    return "\n".join([*lines, chart.caption])
 
 
-def svg(report: Report) -> str:
-    rows, total = _rows(report)
+def svg(chart: Chart) -> str:
+    rows, total = _rows(chart)
     width, height = max(_MARGIN + total * _CELL + 8, 360), (len(rows) + 1) * _CELL + 8
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:g}" height="{height}" '
@@ -73,5 +70,5 @@ def svg(report: Report) -> str:
                 f'stroke="white"/><text x="{x + size / 2:g}" y="{y + 18}" text-anchor="middle">'
                 f"{label}</text>"
             )
-    parts.append(f'<text x="{_MARGIN}" y="{height - 10}">{_summary(report)}</text></svg>\n')
+    parts.append(f'<text x="{_MARGIN}" y="{height - 10}">{chart.caption}</text></svg>\n')
     return "\n".join(parts)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from results import duration, heading, row
 
 import fakepg
+from fakepg._model.recording import read as read_run
 from fakepg._report.page import page
 from fakepg._report.trace import trace
 
@@ -36,8 +37,8 @@ def on_new_groups(calls: int) -> None:
 
 
 def read(path: Path) -> None:
-    recording = fakepg.load(path)
-    str(recording), page(recording, ""), trace(recording)
+    run = read_run(path)
+    str(run), page(run, ""), trace(run)
 
 
 if __name__ == "__main__":

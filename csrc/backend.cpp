@@ -60,11 +60,11 @@ Handle Backend::run(const Op& op) try {
   }
   check(op, rank_, size_);
   peers_->admit(*this, op);
-  const int64_t label = observer::active ? observer::observe(*this, op) : -1;
+  const auto observed = observer::active ? observer::observe(*this, op) : observer::Observed();
 
   std::optional<at::RecordFunction> scope;
   profile(op, scope);
-  auto work = peers_->start(*this, op, op.isPointToPoint() ? sequence() : ++sequence_, label);
+  auto work = peers_->start(*this, op, op.isPointToPoint() ? sequence() : ++sequence_, observed);
   if (batching_) {
     const std::lock_guard lock(batchMutex_);
     batch_.push_back(work);

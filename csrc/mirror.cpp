@@ -149,31 +149,57 @@ void exchange(const Transfer& transfer, int rank, int size) {
   for (const at::Tensor& tensor : output.tensors) fillSlots(tensor, output, slots, source);
 }
 
-thread_local bool skippingValues = false;
+char noMemory;  // Its address is the context of each storage without memory.
+
+bool hasMemory(const at::Tensor& tensor) {
+  return !tensor.has_storage() || tensor.storage().data_ptr().get_context() != &noMemory;
+}
+
+bool hasMemory(const Buffer& side) {
+  return std::ranges::all_of(side.tensors, [](const at::Tensor& each) { return hasMemory(each); });
+}
+
+// The same stand-ins as fakepg/_plan/dispatch.py gives for an operator.
+void fillWithStandIns(const Buffer& output) {
+  for (const at::Tensor& tensor : output.tensors) {
+    if (hasMemory(tensor)) tensor.fill_(tensor.is_floating_point() ? 1 : 0);
+  }
+}
 
 class Mirror final : public Peers {
  public:
+  explicit Mirror(bool planned) : planned_(planned) {}
+
   void admit(const Backend& /*group*/, const Op& op) override {
     // An object travels as its int64 size and then its pickle. Made-up sizes would end in a huge
     // allocation or an unpickling error, so stop at the first.
-    if (op.kind != Kind::broadcast && op.kind != Kind::recv) return;
+    if (planned_ || (op.kind != Kind::broadcast && op.kind != Kind::recv)) return;
     const auto& [input, output] = op.transfers[0];
     if (!input && output.tensors[0].scalar_type() == at::kLong) observer::refuseObjectCall();
   }
 
   c10::intrusive_ptr<Work> start(const Backend& group, const Op& op, uint64_t sequence,
-                                 int64_t /*label*/) override {
+                                 const observer::Observed& observed) override {
     const int rank = group.getRank();
     const int size = group.getSize();
     const bool reduces = op.reduction && !group.options().identityReductions;
     for (const Transfer& transfer : op.transfers) {
-      if (skippingValues || !transfer.output || (op.isInPlace() && !reduces)) continue;
+      if (!transfer.output || (op.isInPlace() && !reduces)) continue;
       const BehindTheScenes unseen;
+      if (!hasMemory(transfer.input) || !hasMemory(transfer.output)) {
+        fillWithStandIns(transfer.output);
+        continue;
+      }
+      const at::Tensor& first = transfer.output.tensors[0];
       if (!op.isInPlace()) exchange(transfer, rank, size);
-      if (reduces) reduceInPlace(transfer.output.tensors[0], *op.reduction, size);
+      if (reduces && (!planned_ || at::isIntegralType(first.scalar_type(), /*includeBool=*/true))) {
+        reduceInPlace(first, *op.reduction, size);
+      }
     }
     auto work = c10::make_intrusive<Work>(op, rank, sequence);
     if (op.kind == Kind::recv) work->setSource(op.anySource ? (rank + 1) % size : op.peer);
+    work->follow(observed);
+    work->report(observer::Event::completed);
     return work;
   }
 
@@ -184,13 +210,19 @@ class Mirror final : public Peers {
     return work;
   }
 
-  std::shared_ptr<Peers> split(const std::vector<int>&) override { return mirrorPeers(); }
+  std::shared_ptr<Peers> split(const std::vector<int>&) override { return mirrorPeers(planned_); }
+
+ private:
+  const bool planned_;
 };
 
 }  // namespace
 
-std::shared_ptr<Peers> mirrorPeers() { return std::make_shared<Mirror>(); }
+std::shared_ptr<Peers> mirrorPeers(bool planned) { return std::make_shared<Mirror>(planned); }
 
-void skipValues(bool skip) { skippingValues = skip; }
+c10::Storage storageWithoutMemory(uintptr_t address, size_t bytes) {
+  return c10::Storage(c10::Storage::use_byte_size_t(), bytes,
+                      {reinterpret_cast<void*>(address), &noMemory, [](void*) {}, at::kCPU});
+}
 
 }  // namespace fakepg

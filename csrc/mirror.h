@@ -5,10 +5,12 @@
 
 namespace fakepg {
 
-std::shared_ptr<Peers> mirrorPeers();
+// The peers of a `planned` rank leave floats unreduced, since N times a stand-in would soon
+// overflow. They also admit a receive of an object, whose sender the planner may run as well.
+std::shared_ptr<Peers> mirrorPeers(bool planned);
 
-// While this is on, this thread's calls are checked and reported, but write nothing. The planner
-// needs that for tensors that have no memory.
-void skipValues(bool skip);
+// The storage of a planned tensor. It points at memory that it does not own, and that a call never
+// reads or writes: an output with memory gets a stand-in, where the input has none.
+c10::Storage storageWithoutMemory(uintptr_t address, size_t bytes);
 
 }  // namespace fakepg

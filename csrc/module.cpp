@@ -1,4 +1,4 @@
-// The Python module. fakepg/_core/__init__.py is its only importer.
+// The Python module. fakepg/_backend/core/__init__.py is its only importer.
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -46,8 +46,8 @@ void bindOptions(py::module_& module) {
 
 void bindBackend(py::module_& module) {
   py::class_<Peers, std::shared_ptr<Peers>>(module, "Peers");
-  module.def("mirror_peers", &mirrorPeers);
-  module.def("skip_values", &skipValues);
+  module.def("mirror_peers", &mirrorPeers, py::arg("planned") = false);
+  module.def("storage_without_memory", &storageWithoutMemory);
 
   Class<Work, c10d::Work>(module, "Work")
       .def_property_readonly("sequence_number", &Work::getSequencenumber);

@@ -2,8 +2,10 @@
 
 #include <frameobject.h>
 #include <torch/csrc/DynamicTypes.h>
+#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <array>
 #include <string>
 #include <unordered_map>
 
@@ -19,13 +21,16 @@ namespace {
 
 // Everything here is guarded by the GIL.
 struct State {
-  py::object listener = py::none();
-  py::object registerGroup, makeCall, refuseObjectCall, placeOf;
+  // Each event's listeners as one function, or None. The later ones are in the order of `Event`.
+  py::object started = py::none();
+  std::array<py::object, 2> later = {py::none(), py::none()};
+  py::object registerGroup, makeSignature, makeCall, numbers, refuseObjectCall;
+  py::object placeOf, desertionError;
 
   // Describing a call in Python costs tens of microseconds, so each distinct one is described once.
   // Its key has the address of every frame's code; `codes` keeps those addresses taken.
   struct Known {
-    py::object call;
+    py::object signature;
     py::list codes;
   };
   std::unordered_map<std::string, Known> calls;
@@ -134,44 +139,131 @@ std::string keyOf(const Backend& group, const Op& op) {
   return {reinterpret_cast<const char*>(key.data()), key.size_in_bytes()};
 }
 
-// A `Call` of fakepg/_recording/observer.py.
+// A `Signature` of fakepg/_backend/listeners.py.
 py::object describe(const Backend& group, const Op& op) {
   constexpr size_t kMostKeyBytes = 1 << 20;
   State& s = state();
   std::string key = keyOf(group, op);
-  if (const auto known = s.calls.find(key); known != s.calls.end()) return known->second.call;
+  if (const auto known = s.calls.find(key); known != s.calls.end()) return known->second.signature;
 
   const Side input = describe(op, &Transfer::input);
   const Side output = describe(op, &Transfer::output);
-  State::Known known{s.makeCall(static_cast<int>(op.kind), group.observedAs, dtypesOf(op),
-                                input.shapes, output.shapes, input.bytes, output.bytes,
-                                input.splits, output.splits, peerOf(op), reductionOf(op), op.tag),
-                     py::list()};
+  State::Known known{
+      s.makeSignature(static_cast<int>(op.kind), group.observedAs, dtypesOf(op), input.shapes,
+                      output.shapes, input.bytes, output.bytes, input.splits, output.splits,
+                      peerOf(op), reductionOf(op), op.tag),
+      py::list()};
   walkStack([&](PyObject* code, int) { known.codes.append(py::handle(code)); });
   if ((s.keyBytes += key.size()) > kMostKeyBytes) {
     s.keyBytes = key.size();
     std::exchange(s.calls, {}).clear();
   }
   s.calls.insert_or_assign(std::move(key), known);
-  return known.call;
+  return known.signature;
 }
+
+py::object checked(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+using Tensors = c10::SmallVector<at::Tensor, 2>;
+
+Tensors tensorsOf(const Op& op, Buffer Transfer::* side) {
+  Tensors all;
+  for (const Transfer& transfer : op.transfers) {
+    all.append((transfer.*side).tensors.begin(), (transfer.*side).tensors.end());
+  }
+  return all;
+}
+
+// Passes a `Call` to `listeners`.
+void tell(py::handle listeners, py::handle number, py::handle signature, const Tensors& inputs,
+          const Tensors& outputs) {
+  const auto wrapped = [](const Tensors& tensors) {
+    py::tuple tuple(tensors.size());
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      PyTuple_SET_ITEM(tuple.ptr(), i, py::cast(tensors[i]).release().ptr());
+    }
+    return tuple;
+  };
+  const auto fields = checked(PyTuple_Pack(4, number.ptr(), signature.ptr(), wrapped(inputs).ptr(),
+                                           wrapped(outputs).ptr()));
+  const auto call = checked(PyObject_CallOneArg(state().makeCall.ptr(), fields.ptr()));
+  checked(PyObject_CallOneArg(listeners.ptr(), call.ptr()));
+}
+
+class PythonReporter final : public Reporter {
+ public:
+  PythonReporter(py::tuple held, const Tensors& inputs, const Tensors& outputs)
+      : held_(held.release()), inputs_(weakened(inputs)), outputs_(weakened(outputs)) {}
+
+  ~PythonReporter() override {
+    if (!Py_IsInitialized()) return;
+    const py::gil_scoped_acquire gil;
+    held_.dec_ref();
+  }
+
+  void report(Event event) const override {
+    const auto item = [&](int index) { return py::handle(PyTuple_GET_ITEM(held_.ptr(), index)); };
+    const py::handle listeners = item(static_cast<int>(event));
+    if (listeners.is_none()) return;
+    const py::gil_scoped_acquire gil;
+    tell(listeners, item(2), item(3), alive(inputs_), alive(outputs_));
+  }
+
+ private:
+  using Weak = std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>>;
+
+  static Weak weakened(const Tensors& tensors) {
+    Weak weak;
+    for (const at::Tensor& tensor : tensors) weak.emplace_back(tensor.getIntrusivePtr());
+    return weak;
+  }
+
+  static Tensors alive(const Weak& weak) {
+    Tensors tensors;
+    for (const auto& each : weak) {
+      if (auto strong = each.lock()) tensors.emplace_back(std::move(strong));
+    }
+    return tensors;
+  }
+
+  const py::handle held_;  // the listeners of each `Event`, the call's number and its signature
+  const Weak inputs_, outputs_;
+};
+
+// Autograd's bindings know none of pybind11's translators, but all of torch's know this class.
+struct Desertion final : torch::PyTorchError {
+  using PyTorchError::PyTorchError;
+  PyObject* python_type() override { return state().desertionError.ptr(); }
+};
 
 }  // namespace
 
-int64_t observe(const Backend& group, const Op& op) {
+Observed observe(const Backend& group, const Op& op) {
   const py::gil_scoped_acquire gil;
   State& s = state();
-  const py::object listener = s.listener;
-  if (listener.is_none()) return -1;
+  const py::object started = s.started;
+  const auto [completed, waited] = s.later;
+  if (started.is_none()) return {};
   if (group.observedAs < 0) {
     group.observedAs =
         s.registerGroup(group.getGroupUid(), group.getGroupDesc(), group.getRank(), group.ranks())
             .cast<int64_t>();
   }
-  const auto label = py::reinterpret_steal<py::object>(
-      PyObject_CallOneArg(listener.ptr(), describe(group, op).ptr()));
-  if (!label) throw py::error_already_set();
-  return label.is_none() ? -1 : PyLong_AsLongLong(label.ptr());
+  const py::object number = checked(PyIter_Next(s.numbers.ptr()));
+  const py::object signature = describe(group, op);
+  const Tensors inputs = tensorsOf(op, &Transfer::input);
+  const Tensors outputs = tensorsOf(op, &Transfer::output);
+  tell(started, number, signature, inputs, outputs);
+
+  Observed observed{PyLong_AsLongLong(number.ptr())};
+  if (!completed.is_none() || !waited.is_none()) {
+    observed.reporter = std::make_shared<PythonReporter>(
+        py::make_tuple(completed, waited, number, signature), inputs, outputs);
+  }
+  return observed;
 }
 
 void refuseObjectCall() {
@@ -179,10 +271,12 @@ void refuseObjectCall() {
   state().refuseObjectCall();
 }
 
-std::string placeOf(int64_t label) {
+std::string placeOf(int64_t call) {
   const py::gil_scoped_acquire gil;
-  return state().placeOf(label).cast<std::string>();
+  return state().placeOf(call).cast<std::string>();
 }
+
+void raiseDesertion(std::string message) { throw Desertion(std::move(message)); }
 
 bool inBackward() { return torch::autograd::get_current_graph_task_id() != -1; }
 
@@ -193,17 +287,23 @@ WithoutGil::~WithoutGil() {
 }
 
 void bind(py::module_& module) {
-  module.def("connect",
-             [](py::object registerGroup, py::object makeCall, py::object refuseObjectCall) {
-               State& s = state();
-               s.registerGroup = std::move(registerGroup);
-               s.makeCall = std::move(makeCall);
-               s.refuseObjectCall = std::move(refuseObjectCall);
-             });
-  module.def("set_place_finder", [](py::object find) { state().placeOf = std::move(find); });
-  module.def("set_listener", [](py::object listener) {
-    active = !listener.is_none();
-    state().listener = std::move(listener);
+  module.def("connect", [](py::object registerGroup, py::object makeSignature, py::object makeCall,
+                           py::object numbers, py::object refuseObjectCall) {
+    State& s = state();
+    s.registerGroup = std::move(registerGroup);
+    s.makeSignature = std::move(makeSignature);
+    s.makeCall = std::move(makeCall);
+    s.numbers = std::move(numbers);
+    s.refuseObjectCall = std::move(refuseObjectCall);
+  });
+  module.def("connect_world", [](py::object placeOf, py::object desertionError) {
+    state().placeOf = std::move(placeOf);
+    state().desertionError = std::move(desertionError);
+  });
+  module.def("set_listeners", [](py::object started, py::object completed, py::object waited) {
+    active = !started.is_none();
+    state().started = std::move(started);
+    state().later = {std::move(completed), std::move(waited)};
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <string>
 
 namespace fakepg {
@@ -15,15 +16,32 @@ namespace observer {
 // Whether anything listens. While it is false, `observe` need not be called.
 inline std::atomic<bool> active = false;
 
-// Passes the call, with the stack that made it, to the listener. Returns the listener's label for
-// it, or -1.
-int64_t observe(const Backend& group, const Op& op);
+// The later events of a call. `Listener` in fakepg/_backend/listeners.py says when each happens.
+enum class Event { completed, waited };
+
+// Tells those events to the listeners that saw the call start. It keeps no tensor alive.
+class Reporter {
+ public:
+  virtual ~Reporter() = default;
+  virtual void report(Event event) const = 0;
+};
+
+struct Observed {
+  int64_t number = -1;                       // among the calls of this process
+  std::shared_ptr<const Reporter> reporter;  // null if no listener wants the later events
+};
+
+// Tells the listeners that the call starts.
+Observed observe(const Backend& group, const Op& op);
 
 // Throws if the calling thread is inside one of torch's calls that receive a Python object.
 void refuseObjectCall();
 
-// The user's line that made the call with this label.
-std::string placeOf(int64_t label);
+// The user's line that made the call with this number.
+std::string placeOf(int64_t call);
+
+// Throws what Python sees as a DesertionError, also from inside autograd's engine.
+[[noreturn]] void raiseDesertion(std::string message);
 
 bool inBackward();
 

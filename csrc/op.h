@@ -11,7 +11,7 @@
 
 namespace fakepg {
 
-// The order is that of `KINDS` in fakepg/_recording/op.py.
+// The order is that of `KINDS` in fakepg/_model/op.py.
 enum class Kind : uint8_t {
   broadcast,
   all_reduce,

@@ -17,9 +17,9 @@ class Peers {
   // Throws if these peers cannot answer a call that is otherwise valid.
   virtual void admit(const Backend& group, const Op& op) = 0;
 
-  // Starts an admitted call. `label` is what the observer made of it, or -1.
+  // Starts an admitted call.
   virtual c10::intrusive_ptr<Work> start(const Backend& group, const Op& op, uint64_t sequence,
-                                         int64_t label) = 0;
+                                         const observer::Observed& observed) = 0;
 
   // The calls started between these two form a batch, with one Work.
   virtual void beginBatch() {}

@@ -22,6 +22,7 @@ Work::Work(const Op& op, int rank, uint64_t sequence)
 bool Work::wait(std::chrono::milliseconds /*timeout*/) {
   // Inside allow_inflight_collective_as_graph_input_ctx, torch holds each Work until this call.
   synchronize();
+  report(observer::Event::waited);
   return true;
 }
 
@@ -39,6 +40,7 @@ c10::intrusive_ptr<Future> Work::getFuture() {
 void Work::absorb(const Work& part) {
   opType_ = c10d::OpType::COALESCED;
   results_.append(part.results_);
+  reporters_.insert(reporters_.end(), part.reporters_.begin(), part.reporters_.end());
 }
 
 c10::intrusive_ptr<Future> Work::makeFuture() const {

@@ -3,6 +3,7 @@
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
+#include "observer.h"
 #include "op.h"
 
 namespace fakepg {
@@ -26,6 +27,13 @@ class Work : public c10d::Work {
   void setSource(int rank) { source_ = rank; }
   // Makes this the Work of a batch that holds `part`.
   void absorb(const Work& part);
+  // Makes `report` reach the listeners that saw this call start.
+  void follow(const observer::Observed& observed) {
+    if (observed.reporter) reporters_.push_back(observed.reporter);
+  }
+  void report(observer::Event event) const {
+    for (const auto& reporter : reporters_) reporter->report(event);
+  }
 
  protected:
   // A pending future for the results, which knows their devices and so orders CUDA streams.
@@ -36,6 +44,7 @@ class Work : public c10d::Work {
  private:
   uint64_t sequence_;
   int source_ = -1;
+  std::vector<std::shared_ptr<const observer::Reporter>> reporters_;
 };
 
 }  // namespace fakepg

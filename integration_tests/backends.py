@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import fakepg
-from fakepg._torch import has_gpu
+from fakepg._compat.internals import has_gpu
 from fakepg._world.spawn import run_function
 
 ON_THE_CPU = ("world-gloo", "world-nccl", "gloo")

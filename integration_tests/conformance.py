@@ -17,9 +17,11 @@ import unittest
 from pathlib import Path
 
 from fakepg import WorldError
-from fakepg._world import pickling, supervisor
-from fakepg._world.spec import Spec
-from fakepg._world.template import Template
+from fakepg._launch import pickling, raised
+from fakepg._launch.job import Job
+from fakepg._launch.template import Template
+from fakepg._world import supervisor
+from fakepg._world.spec import WorldSpec
 
 SUITE = "torch.testing._internal.distributed.distributed_test"
 RANKS = 8  # With fewer, torch skips its tests of subgroups.
@@ -72,11 +74,9 @@ def outcome(template: Template, name: str, real: bool) -> tuple[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         for part in ("barrier", "test_dir"):
             (Path(folder) / part).mkdir()
-        spec = Spec(
-            body=pickling.dumps(functools.partial(on_rank, name, folder)),
-            world_size=RANKS,
-            per_node=RANKS,
-            provides_group=False,
+        body = pickling.Pickled(pickling.dumps(functools.partial(on_rank, name, folder)))
+        spec = WorldSpec(
+            job=Job(body, RANKS, RANKS),
             real_backend=("gloo", "") if real else None,
             timeout=120,
             shown_ranks=frozenset(range(RANKS) if sys.argv[1:] else ()),
@@ -85,7 +85,7 @@ def outcome(template: Template, name: str, real: bool) -> tuple[str, str]:
         try:
             supervisor.run(spec, template)
         except supervisor.RankRaised as failure:
-            skipped = unittest.SkipTest.__name__ in failure.raised.summary
+            skipped = isinstance(raised.unpack(failure.raised, 0, RANKS), unittest.SkipTest)
             return "skipped" if skipped else "failed", failure.raised.summary
         except WorldError as error:
             skips = {skip.exit_code for skip in TEST_SKIPS.values()}

@@ -5,7 +5,7 @@ import pytest
 import torch.distributed as dist
 from backends import ON_GPUS, ON_THE_CPU
 
-from fakepg._torch import has_gpu
+from fakepg._compat.internals import has_gpu
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side.

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import fakepg
-from fakepg._torch import has_gpu
+from fakepg._compat.internals import has_gpu
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not has_gpu(), reason="needs a GPU")]
 

@@ -12,15 +12,15 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import fakepg
-from fakepg import _groups
+from fakepg._backend import groups
 
 
 @pytest.fixture(params=["native", "python"], autouse=True)
 def core(request, monkeypatch):
     torch.manual_seed(0)
-    assert _groups.native_core() is not None
+    assert groups.native_core() is not None
     if request.param == "python":
-        monkeypatch.setattr(_groups, "native_core", lambda: None)
+        monkeypatch.setattr(groups, "native_core", lambda: None)
 
 
 def train(model, loss_of, steps=3):

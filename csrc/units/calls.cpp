@@ -6,6 +6,6 @@
 #include "../mirror.cpp"
 #include "../tensors.cpp"
 #include "../work.cpp"
-#include "../world/parcel.cpp"
 #include "../world/pending_work.cpp"
+#include "../world/tensor_request.cpp"
 #include "../world/world_peers.cpp"

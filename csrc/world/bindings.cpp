@@ -1,4 +1,5 @@
 // World mode's part of the Python module, for fakepg/_world.
+#include <pybind11/functional.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "relay_store.h"
@@ -7,15 +8,9 @@
 namespace fakepg::world {
 namespace {
 
-void bindSystem(py::module_& module) {
-  module.def("serves_worlds", &system::servesWorlds);
-  module.def("make_memory_file", &system::makeMemoryFile);
-  module.def("die_with_parent", &system::dieWithParent);
-  module.def("available_memory", &system::availableMemory);
-}
-
 // The supervisor's view.
 void bindTable(py::module_& module) {
+  module.def("make_memory_file", &system::makeMemoryFile);
   module.attr("MOST_RANKS") = Table::kMostRanks;
   py::class_<Table, std::shared_ptr<Table>>(module, "Table")
       .def(py::init<int, int>())
@@ -24,34 +19,34 @@ void bindTable(py::module_& module) {
            [](const Table& table) {
              return py::make_tuple(table.activity().load(), table.disputes().load());
            })
-      .def("desk",
+      .def("slot",
            [](const Table& table, int rank) {
-             const Desk& desk = table.desk(rank);
-             return py::make_tuple(desk.wantsNudge.load(), desk.deadline.load() / 1e9);
+             const RankSlot& slot = table.slot(rank);
+             return py::make_tuple(slot.holdsBack.load(), slot.deadline.load() / 1e9);
            })
       .def("threads",
            [](const Table& table, int rank, int process) {
              constexpr const char* kStates[] = {"running", "idle", "parked", "waiting"};
-             const Desk& desk = table.desk(rank);
+             const RankSlot& slot = table.slot(rank);
              py::list threads;
-             for (auto [id, state, switches] : system::threadsOf(process, desk.bellAddress)) {
-               // Only a ring wakes the background thread, although its word is a shared one.
-               if (id == int(desk.backgroundThread) && state == system::Thread::State::idle) {
+             for (auto [id, state, switches] : system::threadsOf(process, slot.wakeupsAddress)) {
+               // Only `notify` wakes the background thread, although its word is a shared one.
+               if (id == int(slot.backgroundThread) && state == system::Thread::State::idle) {
                  state = system::Thread::State::parked;
                }
                threads.append(py::make_tuple(id, kStates[static_cast<int>(state)], switches));
              }
              return threads;
            })
-      .def("nudge",
+      .def("release",
            [](const Table& table, int rank, bool expire) {
-             ++(expire ? table.desk(rank).expiries : table.desk(rank).nudges);
-             table.ring(rank, /*urgent=*/true);
+             ++(expire ? table.slot(rank).expiries : table.slot(rank).releases);
+             table.notify(rank, /*urgent=*/true);
            })
       .def("mark_killed", [](const Table& table, int rank) {
-        table.desk(rank).killed = 1;
+        table.slot(rank).killed = 1;
         ++table.killings();
-        table.ringAll();
+        table.notifyAll();
       });
 }
 
@@ -63,6 +58,10 @@ void bindEngine(py::module_& module) {
       .def("drain", &Engine::drain, Released())
       .def("halt", &Engine::halt)
       .def("waiting_threads", &Engine::waitingThreads)
+      .def_property(
+          "desertion_in_future",
+          [](const Engine& engine) { return engine.desertionInFuture.load(); },
+          [](Engine& engine, bool value) { engine.desertionInFuture = value; })
       .def("pending", [](Engine& engine) {
         constexpr const char* kStatuses[] = {"unposted", "gathering", "disputed",
                                              "moving",   "broken",    "done"};
@@ -75,30 +74,18 @@ void bindEngine(py::module_& module) {
       });
 
   py::class_<WorldPeers, Peers, std::shared_ptr<WorldPeers>>(module, "WorldPeers")
-      .def(py::init<std::shared_ptr<Engine>, uint64_t, std::vector<int>, int>())
+      .def(py::init<std::shared_ptr<Engine>, uint64_t, std::vector<int>, int, WorldPeers::Inject>())
       .def("meet", &WorldPeers::meet);
   py::class_<PendingWork, Work, c10::intrusive_ptr<PendingWork>>(module, "PendingWork");
 
   module.def("relay_store", [](py::handle relay) -> c10::intrusive_ptr<c10d::Store> {
     return c10::make_intrusive<RelayStore>(relay);
   });
-  module.def("raise_lost_ranks_as", [](py::handle type) {
-    static py::handle chosen;
-    chosen = type.inc_ref();
-    py::register_exception_translator([](std::exception_ptr thrown) {
-      try {
-        if (thrown) std::rethrow_exception(thrown);
-      } catch (const RankLost& error) {
-        py::set_error(chosen, error.what());
-      }
-    });
-  });
 }
 
 }  // namespace
 
 void bind(py::module_& module) {
-  bindSystem(module);
   bindTable(module);
   bindEngine(module);
 }

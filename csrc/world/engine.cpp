@@ -7,7 +7,7 @@
 namespace fakepg::world {
 namespace {
 
-using Status = Visit::Status;
+using Status = Participant::Status;
 using Clock = system::Clock;
 
 thread_local bool isCallbackThread = false;
@@ -38,14 +38,14 @@ Engine::Engine(std::shared_ptr<const Table> table, int rank, std::optional<uint6
     : mapping_(std::move(table)),
       table_(*mapping_),
       rank_(rank),
-      desk_(table_.desk(rank)),
+      slot_(table_.slot(rank)),
       // With many more ranks than cores, a rank that yields only delays those that have work.
       spins_(table_.ranks() <= 4 * system::usableCores()) {
   if (shuffle) {
     std::seed_seq seeds{*shuffle, *shuffle >> 32, uint64_t(rank)};
     shuffle_.emplace(seeds);
   }
-  desk_.bellAddress = reinterpret_cast<uintptr_t>(&desk_.bell);
+  slot_.wakeupsAddress = reinterpret_cast<uintptr_t>(&slot_.wakeups);
   background_ = std::thread(&Engine::runBackground, this);
 }
 
@@ -54,8 +54,8 @@ Engine::~Engine() {
     const Turn turn(*this);
     stopping_ = true;
   }
-  ++desk_.backgroundBell;
-  system::wake(desk_.backgroundBell, 1);
+  ++slot_.backgroundWakeups;
+  system::wake(slot_.backgroundWakeups, 1);
   callbacksReady_.notify_all();
   background_.join();
   if (callbackThread_.joinable()) callbackThread_.join();
@@ -66,7 +66,7 @@ void Engine::submit(const Requests& requests) {
   ++units_;
   const uint64_t lane = requests.empty() ? 0 : requests[0]->lane;
   const bool behind = lane && laneLoads_.contains(lane);
-  const uint32_t bell = desk_.bell;
+  const uint32_t wakeups = slot_.wakeups;
   for (const auto& request : requests) {
     request->unit = units_;
     request->concealed = shuffle_.has_value();
@@ -79,47 +79,47 @@ void Engine::submit(const Requests& requests) {
   if (behind) queued_ = true;
   publish();
   // What happened while nobody listened woke no thread.
-  if (bell != desk_.bell || (desk_.listening && bell != bellSeen_)) progress();
+  if (wakeups != slot_.wakeups || (slot_.listening && wakeups != wakeupsSeen_)) progress();
 }
 
 // Under a shuffle, a receive from anyone is not posted: `shuffleOne` chooses its sender.
 bool Engine::isHeld(const Request& request) const {
-  const Offer& offer = request.visit.offer;
+  const Offer& offer = request.participant.offer;
   return shuffle_ && offer.role == Offer::Role::receive && offer.peer == Offer::kAnyone;
 }
 
 void Engine::advance(Request& request) {
-  Visit& visit = request.visit;
+  Participant& participant = request.participant;
   try {
-    if (visit.status() == Status::unposted && !isHeld(request)) visit.post(table_);
-    visit.advance(table_);
+    if (participant.status() == Status::unposted && !isHeld(request)) participant.post(table_);
+    participant.advance(table_);
   } catch (const std::exception& error) {
     request.error = error.what();
-    visit.withdraw(table_);
+    participant.withdraw(table_);
   }
 
   const uint32_t killings = table_.killings();
-  if (visit.status() != Status::done && request.killingsSeen != killings) {
+  if (participant.status() != Status::done && request.killingsSeen != killings) {
     request.killingsSeen = killings;
-    const std::vector<int> needed = visit.needs(table_);
-    const auto killed = [&](int rank) { return table_.desk(rank).killed != 0; };
+    const std::vector<int> needed = participant.needs(table_);
+    const auto killed = [&](int rank) { return table_.slot(rank).killed != 0; };
     const auto lost = std::ranges::find_if(needed, killed);
-    const bool anyWillDo = visit.offer.role == Offer::Role::receive;
+    const bool anyWillDo = participant.offer.role == Offer::Role::receive;
     if (lost != needed.end() && (!anyWillDo || std::ranges::all_of(needed, killed))) {
       request.lostRank = *lost;
       request.error = "rank " + std::to_string(*lost) + " was killed on purpose";
-      visit.withdraw(table_);
+      participant.withdraw(table_);
     }
   }
-  if (visit.status() == Status::broken && request.error.empty()) {
+  if (participant.status() == Status::broken && request.error.empty()) {
     request.error = "another rank aborted the group during this call";
   }
-  request.finished = visit.status() == Status::done || visit.status() == Status::broken;
+  request.finished = participant.status() == Status::done || participant.status() == Status::broken;
 }
 
 void Engine::progress() {
   do {
-    bellSeen_ = desk_.bell;
+    wakeupsSeen_ = slot_.wakeups;
     answerSupervisor();
     std::unordered_map<uint64_t, uint64_t> running;  // each lane's first unfinished unit
     queued_ = false;
@@ -150,18 +150,18 @@ void Engine::progress() {
       callbacksReady_.notify_one();
     }
     publish();
-  } while (bellSeen_ != desk_.bell);
+  } while (wakeupsSeen_ != slot_.wakeups);
 
   // Another of this rank's threads may be asleep on what has just finished here.
   const bool overtaken = std::ranges::any_of(waiters_, [](const Waiter* waiter) {
     return waiter->thread != system::threadId() &&
            (waiter->released || allFinished(waiter->requests));
   });
-  if (overtaken) table_.ring(rank_, /*urgent=*/false);
+  if (overtaken) table_.notify(rank_, /*urgent=*/false);
 }
 
 void Engine::answerSupervisor() {
-  if (std::exchange(nudgesSeen_, desk_.nudges) != nudgesSeen_) {
+  if (std::exchange(releasesSeen_, slot_.releases) != releasesSeen_) {
     if (shuffle_) shuffleOne();
     for (Waiter* waiter : waiters_) {
       if (!waiter->patience.courteous) continue;
@@ -169,10 +169,10 @@ void Engine::answerSupervisor() {
       ++table_.activity();
     }
   }
-  if (std::exchange(expiriesSeen_, desk_.expiries) != expiriesSeen_) {
+  if (std::exchange(expiriesSeen_, slot_.expiries) != expiriesSeen_) {
     for (Waiter* waiter : waiters_) {
       const auto& deadline = waiter->patience.deadline;
-      if (deadline && deadline->time_since_epoch().count() == desk_.deadline) {
+      if (deadline && deadline->time_since_epoch().count() == slot_.deadline) {
         waiter->released = true;
         ++table_.activity();
       }
@@ -196,10 +196,10 @@ void Engine::shuffleOne() {
   });
   std::vector<std::pair<uint64_t, uint64_t>> taken;  // An earlier receive has the first pick.
   for (const auto& request : pending_) {
-    const std::pair address(request->visit.offer.channel, request->visit.offer.turn);
+    const std::pair address(request->participant.offer.channel, request->participant.offer.turn);
     if (!isHeld(*request) || std::ranges::find(taken, address) != taken.end()) continue;
     taken.push_back(address);
-    for (const int sender : request->visit.senders(table_)) {
+    for (const int sender : request->participant.senders(table_)) {
       choices.push_back({request.get(), sender});
     }
   }
@@ -208,37 +208,37 @@ void Engine::shuffleOne() {
   if (request->finished) {
     request->concealed = false;
   } else {
-    request->visit.offer.peer = sender;
+    request->participant.offer.peer = sender;
   }
   ++table_.activity();
 }
 
 void Engine::publish() {
   int64_t deadline = 0;
-  bool wantsNudge = shuffle_ && !(pending_.empty() && watchers_.empty());
+  bool holdsBack = shuffle_ && !(pending_.empty() && watchers_.empty());
   for (const Waiter* waiter : waiters_) {
-    wantsNudge |= waiter->patience.courteous;
+    holdsBack |= waiter->patience.courteous;
     if (const auto& own = waiter->patience.deadline) {
       deadline = std::min(deadline ? deadline : INT64_MAX, own->time_since_epoch().count());
     }
   }
-  // Other cores read this line on every ring, so write only what has changed.
+  // Other cores read this line on every notification, so write only what has changed.
   const bool listening = queued_ || !watchers_.empty();
-  if (desk_.listening != listening) desk_.listening = listening;
-  if (desk_.wantsNudge != wantsNudge) desk_.wantsNudge = wantsNudge;
-  if (desk_.deadline != deadline) desk_.deadline = deadline;
+  if (slot_.listening != listening) slot_.listening = listening;
+  if (slot_.holdsBack != holdsBack) slot_.holdsBack = holdsBack;
+  if (slot_.deadline != deadline) slot_.deadline = deadline;
 }
 
 bool Engine::wait(const Requests& requests, const Patience& patience) {
   Waiter waiter{requests, patience, system::threadId()};
   for (bool attending = false;;) {
-    uint32_t bell;
+    uint32_t wakeups;
     {
       const Turn turn(*this);
       if (!attending) {
         if (patience.courteous && outOfTurn_ && !shuffle_) return allFinished(requests);
         attending = true;
-        ++desk_.attendants;
+        ++slot_.waiters;
         waiters_.push_back(&waiter);
       }
       progress();
@@ -250,28 +250,28 @@ bool Engine::wait(const Requests& requests, const Patience& patience) {
           if (!finished && patience.deadline) request->abandoned = true;
         }
         std::erase(waiters_, &waiter);
-        --desk_.attendants;
-        // A ring that came while we attended woke nobody else.
-        if (bellSeen_ != desk_.bell || shuffle_) progress();
+        --slot_.waiters;
+        // A notification that came while we waited woke nobody else.
+        if (wakeupsSeen_ != slot_.wakeups || shuffle_) progress();
         publish();
         return finished;
       }
-      bell = bellSeen_;
+      wakeups = wakeupsSeen_;
     }
-    sleep(bell, patience);
+    sleep(wakeups, patience);
   }
 }
 
-void Engine::sleep(uint32_t bell, const Patience& patience) {
+void Engine::sleep(uint32_t wakeups, const Patience& patience) {
   // Waking from sleep takes longer than most small calls do.
   if (spins_) {
     const auto until = Clock::now() + std::chrono::microseconds(200);
-    while (desk_.bell == bell && Clock::now() < until) std::this_thread::yield();
-    if (desk_.bell != bell) return;
+    while (slot_.wakeups == wakeups && Clock::now() < until) std::this_thread::yield();
+    if (slot_.wakeups != wakeups) return;
   }
-  ++desk_.sleepers;
-  system::sleepOn(desk_.bell, bell, patience.deadline);
-  --desk_.sleepers;
+  ++slot_.sleepers;
+  system::sleepOn(slot_.wakeups, wakeups, patience.deadline);
+  --slot_.sleepers;
 }
 
 bool Engine::poll(const Requests& requests) {
@@ -297,15 +297,15 @@ void Engine::watch(Requests requests, std::function<void()> then) {
 bool Engine::onCallbackThread() { return isCallbackThread; }
 
 void Engine::runBackground() {
-  desk_.backgroundThread = system::threadId();
+  slot_.backgroundThread = system::threadId();
   while (true) {
-    const uint32_t bell = desk_.backgroundBell;
+    const uint32_t wakeups = slot_.backgroundWakeups;
     {
       const Turn turn(*this);
       if (stopping_) return;
       progress();
     }
-    system::sleepOn(desk_.backgroundBell, bell);
+    system::sleepOn(slot_.backgroundWakeups, wakeups);
   }
 }
 
@@ -325,9 +325,9 @@ void Engine::runCallbacks() {
 void Engine::cancel(const std::vector<int>* members, const std::string& error) {
   const Turn turn(*this);
   for (const auto& request : pending_) {
-    if (request->visit.offer.members.get() != members) continue;
+    if (request->participant.offer.members.get() != members) continue;
     request->error = error;
-    request->visit.withdraw(table_);
+    request->participant.withdraw(table_);
   }
   progress();
 }
@@ -338,7 +338,8 @@ bool Engine::drain() {
     const Turn turn(*this);
     for (const auto& request : pending_) {
       // gloo forgets a send or a receive that nobody waits for. NCCL, which has lanes, does not.
-      const bool binding = request->lane || request->visit.offer.role == Offer::Role::collective;
+      const bool binding =
+          request->lane || request->participant.offer.role == Offer::Role::collective;
       if (binding && !request->abandoned) owed.push_back(request);
     }
   }
@@ -352,7 +353,7 @@ void Engine::halt() { mutex_.lock(); }
 std::vector<int> Engine::needs(const Requests& requests) {
   const Turn turn(*this);
   const auto first = std::ranges::find_if(requests, [](const auto& r) { return !r->finished; });
-  return first == requests.end() ? std::vector<int>() : (*first)->visit.needs(table_);
+  return first == requests.end() ? std::vector<int>() : (*first)->participant.needs(table_);
 }
 
 std::vector<Pending> Engine::pending() {
@@ -368,10 +369,11 @@ std::vector<Pending> Engine::pending() {
   }
   std::vector<Pending> all;
   for (const auto& request : pending_) {
-    const Visit& visit = request->visit;
+    const Participant& participant = request->participant;
     const auto [waited, watched] = wanted[request.get()];
-    all.push_back({request->label, visit.status(), visit.offer.channel, visit.offer.turn,
-                   request->lane, visit.meeting(), visit.needs(table_), waited, watched});
+    all.push_back({request->label, participant.status(), participant.offer.channel,
+                   participant.offer.turn, request->lane, participant.meeting(),
+                   participant.needs(table_), waited, watched});
   }
   return all;
 }

@@ -24,7 +24,7 @@ namespace fakepg::world {
 struct Request {
   virtual ~Request() = default;
 
-  Visit visit;
+  Participant participant;
   int64_t label = -1;
   // Requests in one lane run in the order submitted, those submitted together at once. 0 is none.
   uint64_t lane = 0;
@@ -50,7 +50,7 @@ struct Patience {
 // A pending request, for the supervisor's diagnosis.
 struct Pending {
   int64_t label;
-  Visit::Status status;
+  Participant::Status status;
   uint64_t channel, turn, lane;
   Ref meeting;
   std::vector<int> needs;
@@ -83,6 +83,10 @@ class Engine {
   // The threads inside `wait`.
   std::vector<int> waitingThreads();
 
+  // Whether a future has failed because a rank was killed. torch passes the error of a future's
+  // callback on as a plain RuntimeError, so its type no longer says that.
+  std::atomic<bool> desertionInFuture = false;
+
  private:
   struct Waiter {
     const Requests& requests;
@@ -102,7 +106,7 @@ class Engine {
   void answerSupervisor();
   void shuffleOne();
   void publish();
-  void sleep(uint32_t bell, const Patience& patience);
+  void sleep(uint32_t wakeups, const Patience& patience);
   void runBackground();
   void runCallbacks();
   bool isHeld(const Request& request) const;
@@ -110,7 +114,7 @@ class Engine {
   const std::shared_ptr<const Table> mapping_;
   const Table& table_;
   const int rank_;
-  Desk& desk_;
+  RankSlot& slot_;
   const bool spins_;
 
   std::mutex mutex_;
@@ -122,7 +126,7 @@ class Engine {
   std::list<Watcher> watchers_;
   std::deque<Watcher> callbacks_;
   uint64_t units_ = 0;
-  uint32_t bellSeen_ = 0, nudgesSeen_ = 0, expiriesSeen_ = 0;
+  uint32_t wakeupsSeen_ = 0, releasesSeen_ = 0, expiriesSeen_ = 0;
   bool queued_ = false;     // some request is behind another in its lane
   bool outOfTurn_ = false;  // a courteous wait gave up, and what it waited for is still pending
   bool stopping_ = false;

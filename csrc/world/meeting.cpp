@@ -10,7 +10,7 @@ namespace fakepg::world {
 
 using Role = Offer::Role;
 
-// Followed by a Ref for each member's seat. A sender has seat 0 and its receiver seat 1.
+// Followed by a Ref for each member's entry. A sender has entry 0 and its receiver entry 1.
 struct alignas(kLine) Meeting {
   enum State : uint32_t { gathering, disputed, agreed, open, broken };
   static constexpr int kWidestWindow = 4;
@@ -18,10 +18,10 @@ struct alignas(kLine) Meeting {
   Ref next;  // in its bucket or queue, until every member has sat
   uint64_t channel, turn, signature;
   int peer;  // whom a lone receive wants, or who made a lone send
-  int size, seated, present;
+  int size, arrived, present;
   std::atomic<State> state;
 
-  bool inSeats;
+  bool inEntries;
   uint64_t rounds, window;
   size_t piece, roundBytes;
   Ref stage;
@@ -29,14 +29,14 @@ struct alignas(kLine) Meeting {
   std::atomic<uint64_t> ready, freed;  // rounds
 
   static size_t bytesFor(int size) { return sizeof(Meeting) + size * sizeof(Ref); }
-  std::span<Ref> seats() { return {reinterpret_cast<Ref*>(this + 1), size_t(size)}; }
-  Ref seat(int member) const { return reinterpret_cast<const Ref*>(this + 1)[member]; }
+  std::span<Ref> entries() { return {reinterpret_cast<Ref*>(this + 1), size_t(size)}; }
+  Ref entry(int member) const { return reinterpret_cast<const Ref*>(this + 1)[member]; }
 };
 
 namespace {
 
 // Followed by `cuts` numbers, then by the stream if it is small.
-struct alignas(kLine) Seat {
+struct alignas(kLine) Entry {
   size_t bytes;  // of this whole record
   int rank;
   bool holdsStream;
@@ -53,10 +53,10 @@ struct alignas(kLine) Seat {
   static size_t lines(size_t bytes) { return (bytes + kLine - 1) / kLine * kLine; }
 };
 
-constexpr size_t kMostInSeat = (32 << 10) - sizeof(Seat);
+constexpr size_t kMostInEntry = (32 << 10) - sizeof(Entry);
 
-Seat& seatOf(const Table& table, const Meeting& meeting, int member) {
-  return table.at<Seat>(meeting.seat(member));
+Entry& entryOf(const Table& table, const Meeting& meeting, int member) {
+  return table.at<Entry>(meeting.entry(member));
 }
 
 void overwrite(std::byte* to, const std::byte* from, size_t bytes) { std::memcpy(to, from, bytes); }
@@ -77,30 +77,30 @@ void copyStream(const std::vector<Bytes>& stream, size_t offset, Bytes into,
 
 // A member's piece of a round. It is empty once that member's stream has ended.
 Bytes pieceOf(const Table& table, const Meeting& meeting, int member, uint64_t round) {
-  Seat& seat = seatOf(table, meeting, member);
-  if (meeting.inSeats) return {seat.stream(), seat.length};
-  const size_t start = std::min(round * meeting.piece, seat.length);
+  Entry& entry = entryOf(table, meeting, member);
+  if (meeting.inEntries) return {entry.stream(), entry.length};
+  const size_t start = std::min(round * meeting.piece, entry.length);
   return {&table.at<std::byte>(meeting.stage) + round % meeting.window * meeting.roundBytes +
-              seat.stageOffset,
-          std::min(meeting.piece, seat.length - start)};
+              entry.stageOffset,
+          std::min(meeting.piece, entry.length - start)};
 }
 
-void ringOthers(const Table& table, const Meeting& meeting, int own, bool urgent) {
+void notifyOthers(const Table& table, const Meeting& meeting, int own, bool urgent) {
   for (int member = 0; member < meeting.size; ++member) {
-    if (member != own && meeting.seat(member)) {
-      table.ring(seatOf(table, meeting, member).rank, urgent);
+    if (member != own && meeting.entry(member)) {
+      table.notify(entryOf(table, meeting, member).rank, urgent);
     }
   }
 }
 
 bool sizesAgree(const Table& table, const Meeting& meeting, const Offer& offer) {
   if (offer.role != Role::collective) {
-    return seatOf(table, meeting, 0).length <= seatOf(table, meeting, 1).capacity;
+    return entryOf(table, meeting, 0).length <= entryOf(table, meeting, 1).capacity;
   }
   for (int from = 0; from < std::ssize(offer.gives); ++from) {
-    const uint64_t* starts = seatOf(table, meeting, from).starts();
+    const uint64_t* starts = entryOf(table, meeting, from).starts();
     for (int to = 0; to < meeting.size; ++to) {
-      if (starts[to + 1] - starts[to] != seatOf(table, meeting, to).takes()[from]) return false;
+      if (starts[to + 1] - starts[to] != entryOf(table, meeting, to).takes()[from]) return false;
     }
   }
   return true;
@@ -109,18 +109,18 @@ bool sizesAgree(const Table& table, const Meeting& meeting, const Offer& offer) 
 // Chooses pieces that stay in cache, yet are large enough to be worth waking every member for.
 void layOutRounds(const Table& table, Meeting& meeting, bool folds) {
   size_t longest = 0, streams = 0;
-  for (const Ref ref : meeting.seats()) {
-    longest = std::max(longest, table.at<Seat>(ref).length);
-    streams += table.at<Seat>(ref).length > 0;
+  for (const Ref ref : meeting.entries()) {
+    longest = std::max(longest, table.at<Entry>(ref).length);
+    streams += table.at<Entry>(ref).length > 0;
   }
   const bool few = folds || streams <= 16;
   meeting.piece = few ? 2 * Table::kStageUnit : Table::kStageUnit;
   meeting.rounds = (longest + meeting.piece - 1) / meeting.piece;
   meeting.window = std::min<uint64_t>(meeting.rounds, few ? Meeting::kWidestWindow : 2);
-  for (const Ref ref : meeting.seats().first(folds ? 1 : meeting.size)) {
-    Seat& seat = table.at<Seat>(ref);
-    seat.stageOffset = meeting.roundBytes;
-    meeting.roundBytes += Seat::lines(std::min(meeting.piece, seat.length));
+  for (const Ref ref : meeting.entries().first(folds ? 1 : meeting.size)) {
+    Entry& entry = table.at<Entry>(ref);
+    entry.stageOffset = meeting.roundBytes;
+    meeting.roundBytes += Entry::lines(std::min(meeting.piece, entry.length));
   }
 }
 
@@ -156,50 +156,50 @@ Ref makeMeeting(const Table& table, const Offer& offer, int size, int peer) {
   meeting.signature = offer.signature;
   meeting.peer = peer;
   meeting.size = size;
-  std::ranges::fill(meeting.seats(), 0);
+  std::ranges::fill(meeting.entries(), 0);
   return ref;
 }
 
 }  // namespace
 
-int Visit::seatNumber() const {
+int Participant::entryNumber() const {
   return offer.role == Role::collective ? offer.member : offer.role == Role::receive;
 }
 
-Ref Visit::prepareSeat(const Table& table) const {
-  Seat made{};
+Ref Participant::prepareEntry(const Table& table) const {
+  Entry made{};
   made.rank = self();
   for (const Bytes part : offer.stream) made.length += part.size();
   if (offer.role == Role::receive) made.capacity = offer.reads[0].into.size();
   if (!offer.gives.empty()) made.cuts = 2 * offer.gives.size() + 1;
 
   std::unique_lock lock(table.lock());
-  made.holdsStream = made.length == 0 || (made.length <= kMostInSeat && table.heapIsRoomy());
-  made.bytes = sizeof(Seat) + Seat::lines(made.cuts * 8) + (made.holdsStream ? made.length : 0);
+  made.holdsStream = made.length == 0 || (made.length <= kMostInEntry && table.heapIsRoomy());
+  made.bytes = sizeof(Entry) + Entry::lines(made.cuts * 8) + (made.holdsStream ? made.length : 0);
   const Ref ref = table.allocate(made.bytes);
   lock.unlock();
 
-  Seat& seat = table.at<Seat>(ref) = made;
-  if (seat.cuts) {
-    seat.starts()[0] = 0;
-    std::partial_sum(offer.gives.begin(), offer.gives.end(), seat.starts() + 1);
-    for (const Read& read : offer.reads) seat.takes()[read.member] = read.into.size();
+  Entry& entry = table.at<Entry>(ref) = made;
+  if (entry.cuts) {
+    entry.starts()[0] = 0;
+    std::partial_sum(offer.gives.begin(), offer.gives.end(), entry.starts() + 1);
+    for (const Read& read : offer.reads) entry.takes()[read.member] = read.into.size();
   }
-  if (seat.holdsStream) copyStream(offer.stream, 0, {seat.stream(), seat.length});
+  if (entry.holdsStream) copyStream(offer.stream, 0, {entry.stream(), entry.length});
   return ref;
 }
 
 // Finds the meeting of this offer, or starts it. Needs the lock.
-Ref Visit::findMeeting(const Table& table) const {
+Ref Participant::findMeeting(const Table& table) const {
   if (offer.role == Role::collective) {
     Ref& link = linkTo(table, offer);
     if (!link) link = makeMeeting(table, offer, std::ssize(*offer.members), Offer::kAnyone);
     const Meeting& meeting = table.at<Meeting>(link);
-    return meeting.seated + 1 < meeting.size ? link : std::exchange(link, meeting.next);
+    return meeting.arrived + 1 < meeting.size ? link : std::exchange(link, meeting.next);
   }
 
   const bool sends = offer.role == Role::send;
-  Desk& receiver = table.desk(sends ? offer.peer : self());
+  RankSlot& receiver = table.slot(sends ? offer.peer : self());
   const int sender = sends ? self() : offer.peer;
   const auto matches = [&](Ref, const Meeting& other) {
     return other.channel == offer.channel && other.turn == offer.turn &&
@@ -214,16 +214,16 @@ Ref Visit::findMeeting(const Table& table) const {
   return queue.last = ref;
 }
 
-void Visit::post(const Table& table) {
-  const Ref seat = prepareSeat(table);
+void Participant::post(const Table& table) {
+  const Ref entry = prepareEntry(table);
   std::unique_lock lock(table.lock());
   meeting_ = findMeeting(table);
   status_ = Status::gathering;
   ++table.activity();
   Meeting& meeting = table.at<Meeting>(meeting_);
-  meeting.seats()[seatNumber()] = seat;
+  meeting.entries()[entryNumber()] = entry;
   ++meeting.present;
-  const bool last = ++meeting.seated == meeting.size;
+  const bool last = ++meeting.arrived == meeting.size;
   if (meeting.state != Meeting::gathering) return;
   if (meeting.signature != offer.signature) {
     meeting.state = Meeting::disputed;
@@ -234,28 +234,28 @@ void Visit::post(const Table& table) {
   }
 }
 
-void Visit::settle(const Table& table, Meeting& meeting) const {
+void Participant::settle(const Table& table, Meeting& meeting) const {
   Meeting::State outcome = Meeting::disputed;
   if (sizesAgree(table, meeting, offer)) {
-    meeting.inSeats = std::ranges::all_of(meeting.seats(),
-                                          [&](Ref ref) { return table.at<Seat>(ref).holdsStream; });
-    if (meeting.inSeats) {
-      Seat& total = seatOf(table, meeting, 0);
+    meeting.inEntries = std::ranges::all_of(
+        meeting.entries(), [&](Ref ref) { return table.at<Entry>(ref).holdsStream; });
+    if (meeting.inEntries) {
+      Entry& total = entryOf(table, meeting, 0);
       for (int member = 1; offer.fold && member < meeting.size; ++member) {
-        offer.fold(total.stream(), seatOf(table, meeting, member).stream(), total.length);
+        offer.fold(total.stream(), entryOf(table, meeting, member).stream(), total.length);
       }
     } else {
       layOutRounds(table, meeting, offer.fold != nullptr);
     }
-    outcome = meeting.inSeats ? Meeting::open : Meeting::agreed;
+    outcome = meeting.inEntries ? Meeting::open : Meeting::agreed;
   }
   Meeting::State expected = Meeting::gathering;  // unless a member has withdrawn meanwhile
   if (!meeting.state.compare_exchange_strong(expected, outcome)) return;
   if (outcome == Meeting::disputed) ++table.disputes();
-  if (outcome == Meeting::open) ringOthers(table, meeting, seatNumber(), /*urgent=*/false);
+  if (outcome == Meeting::open) notifyOthers(table, meeting, entryNumber(), /*urgent=*/false);
 }
 
-Visit::Status Visit::advance(const Table& table) {
+Participant::Status Participant::advance(const Table& table) {
   if (!meeting_) return status_;
   Meeting& meeting = table.at<Meeting>(meeting_);
   if (meeting.state == Meeting::agreed) {
@@ -265,7 +265,7 @@ Visit::Status Visit::advance(const Table& table) {
       if (!meeting.stage) return status_ = Status::moving;
       meeting.state = Meeting::open;
       lock.unlock();
-      ringOthers(table, meeting, seatNumber(), /*urgent=*/true);
+      notifyOthers(table, meeting, entryNumber(), /*urgent=*/true);
     }
   }
   switch (meeting.state) {
@@ -285,20 +285,20 @@ Visit::Status Visit::advance(const Table& table) {
   return status_;
 }
 
-void Visit::planReads(const Table& table, const Meeting& meeting) {
-  if (offer.role == Role::receive) source_ = seatOf(table, meeting, 0).rank;
+void Participant::planReads(const Table& table, const Meeting& meeting) {
+  if (offer.role == Role::receive) source_ = entryOf(table, meeting, 0).rank;
   if (!offer.gives.empty()) {
     for (Read& read : offer.reads) {
-      read.offset = seatOf(table, meeting, read.member).starts()[offer.member];
+      read.offset = entryOf(table, meeting, read.member).starts()[offer.member];
     }
   }
   for (int member = 0; offer.everything && member < meeting.size; ++member) {
-    auto& stream = offer.everything->emplace_back(seatOf(table, meeting, member).length);
+    auto& stream = offer.everything->emplace_back(entryOf(table, meeting, member).length);
     offer.reads.push_back({member, 0, stream});
   }
 }
 
-void Visit::exchange(const Table& table, Meeting& meeting) {
+void Participant::exchange(const Table& table, Meeting& meeting) {
   const auto readRound = [&](uint64_t round) {
     const size_t start = round * meeting.piece;
     for (const auto& [member, offset, into] : offer.reads) {
@@ -308,12 +308,12 @@ void Visit::exchange(const Table& table, Meeting& meeting) {
       if (from < to) std::memcpy(&into[from - offset], &piece[from - start], to - from);
     }
   };
-  if (meeting.inSeats) {
+  if (meeting.inEntries) {
     readRound(0);
     return leave(table, Status::done);
   }
 
-  const int own = seatNumber();
+  const int own = entryNumber();
   // Whether this member is the last to pass a counter, which it then resets for a later round.
   const auto isLast = [&](std::atomic<int>* counters, uint64_t round) {
     std::atomic<int>& counter = counters[round % meeting.window];
@@ -326,7 +326,7 @@ void Visit::exchange(const Table& table, Meeting& meeting) {
       readRound(read_);
       if (isLast(meeting.readers, read_++)) {
         meeting.freed = read_;
-        if (read_ + meeting.window <= meeting.rounds) ringOthers(table, meeting, own, true);
+        if (read_ + meeting.window <= meeting.rounds) notifyOthers(table, meeting, own, true);
       }
     } else if (written_ < std::min(meeting.rounds, meeting.freed + meeting.window) &&
                (!offer.fold || meeting.writers[written_ % meeting.window] == own)) {
@@ -334,9 +334,9 @@ void Visit::exchange(const Table& table, Meeting& meeting) {
                  offer.fold && own > 0 ? offer.fold : overwrite);
       if (isLast(meeting.writers, written_++)) {
         meeting.ready = written_;
-        ringOthers(table, meeting, own, true);
+        notifyOthers(table, meeting, own, true);
       } else if (offer.fold) {
-        table.ring(seatOf(table, meeting, own + 1).rank, true);
+        table.notify(entryOf(table, meeting, own + 1).rank, true);
       }
     } else {
       return;
@@ -345,61 +345,61 @@ void Visit::exchange(const Table& table, Meeting& meeting) {
   leave(table, Status::done);
 }
 
-void Visit::withdraw(const Table& table) {
+void Participant::withdraw(const Table& table) {
   if (!meeting_) return void(status_ = Status::broken);
   {
     const std::lock_guard lock(table.lock());
     Meeting& meeting = table.at<Meeting>(meeting_);
     meeting.state = Meeting::broken;
-    if (offer.role != Role::collective && meeting.seated == 1) {
+    if (offer.role != Role::collective && meeting.arrived == 1) {
       Queue& queue =
-          offer.role == Role::send ? table.desk(offer.peer).sends : table.desk(self()).receives;
+          offer.role == Role::send ? table.slot(offer.peer).sends : table.slot(self()).receives;
       takeFrom(table, queue, [&](Ref ref, const Meeting&) { return ref == meeting_; });
-      meeting.seated = meeting.size;  // Nobody else will come.
+      meeting.arrived = meeting.size;  // Nobody else will come.
     }
-    ringOthers(table, meeting, seatNumber(), /*urgent=*/true);
+    notifyOthers(table, meeting, entryNumber(), /*urgent=*/true);
   }
   leave(table, Status::broken);
 }
 
-void Visit::leave(const Table& table, Status status) {
+void Participant::leave(const Table& table, Status status) {
   status_ = status;
   const Ref ref = std::exchange(meeting_, 0);
   std::unique_lock lock(table.lock());
   Meeting& meeting = table.at<Meeting>(ref);
   // A broken meeting stays until every member has come to see that it is.
-  if (--meeting.present > 0 || meeting.seated < meeting.size) return;
+  if (--meeting.present > 0 || meeting.arrived < meeting.size) return;
   const bool starved =
       meeting.stage && table.releaseStage(meeting.stage, meeting.window * meeting.roundBytes);
-  for (const Ref seat : meeting.seats()) {
-    if (seat) table.release(seat, table.at<Seat>(seat).bytes);
+  for (const Ref entry : meeting.entries()) {
+    if (entry) table.release(entry, table.at<Entry>(entry).bytes);
   }
   table.release(ref, Meeting::bytesFor(meeting.size));
   lock.unlock();
-  if (starved) table.ringAll();
+  if (starved) table.notifyAll();
 }
 
-std::vector<int> Visit::needs(const Table& table) const {
+std::vector<int> Participant::needs(const Table& table) const {
   if (offer.role != Role::collective && offer.peer != Offer::kAnyone) return {offer.peer};
   const std::lock_guard lock(table.lock());
   const Meeting* meeting = meeting_ ? &table.at<Meeting>(meeting_) : nullptr;
-  const bool gathering = meeting && meeting->seated < meeting->size;
+  const bool gathering = meeting && meeting->arrived < meeting->size;
   if (offer.role == Role::receive && meeting && !gathering) {
-    return {seatOf(table, *meeting, 0).rank};
+    return {entryOf(table, *meeting, 0).rank};
   }
   std::vector<int> ranks;
   for (int member = 0; member < std::ssize(*offer.members); ++member) {
-    const bool seated = offer.role == Role::collective && gathering && meeting->seat(member);
-    if (member != offer.member && !seated) ranks.push_back((*offer.members)[member]);
+    const bool arrived = offer.role == Role::collective && gathering && meeting->entry(member);
+    if (member != offer.member && !arrived) ranks.push_back((*offer.members)[member]);
   }
   return ranks;
 }
 
-std::vector<int> Visit::senders(const Table& table) const {
+std::vector<int> Participant::senders(const Table& table) const {
   std::vector<int> ranks;
   ranks.reserve(offer.members->size());
   const std::lock_guard lock(table.lock());
-  for (Ref ref = table.desk(self()).sends.first; ref; ref = table.at<Meeting>(ref).next) {
+  for (Ref ref = table.slot(self()).sends.first; ref; ref = table.at<Meeting>(ref).next) {
     const Meeting& send = table.at<Meeting>(ref);
     if (send.channel == offer.channel && send.turn == offer.turn &&
         std::ranges::find(ranks, send.peer) == ranks.end()) {

@@ -1,8 +1,8 @@
 // How ranks meet in the table and exchange bytes. Every call has the same shape: each member offers
 // a stream, the streams are perhaps folded into one, and each member reads ranges of them.
 //
-// A member takes a seat. The last to sit checks that the seats agree. Small streams travel in the
-// seats, so that is all. Large ones then move in rounds through a window of staged pieces: the last
+// Each member posts an entry. The last to arrive checks that the entries agree. Small streams
+// travel in the entries. Large ones then move in rounds through a window of staged pieces: the last
 // to write a round marks it ready, and the last to read it frees its place. To fold a round, the
 // members take turns in their order, each adding its own memory straight into the one piece.
 #pragma once
@@ -53,7 +53,7 @@ struct Offer {
 struct Meeting;
 
 // One rank's part in one meeting. The caller serialises calls on it.
-class Visit {
+class Participant {
  public:
   enum class Status { unposted, gathering, disputed, moving, broken, done };
 
@@ -78,8 +78,8 @@ class Visit {
 
  private:
   int self() const { return (*offer.members)[offer.member]; }
-  int seatNumber() const;
-  Ref prepareSeat(const Table& table) const;
+  int entryNumber() const;
+  Ref prepareEntry(const Table& table) const;
   Ref findMeeting(const Table& table) const;
   void settle(const Table& table, Meeting& meeting) const;
   void planReads(const Table& table, const Meeting& meeting);

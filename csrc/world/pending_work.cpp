@@ -6,7 +6,9 @@
 namespace fakepg::world {
 namespace {
 
-Parcel& asParcel(const std::shared_ptr<Request>& request) { return static_cast<Parcel&>(*request); }
+TensorRequest& withTensors(const std::shared_ptr<Request>& request) {
+  return static_cast<TensorRequest&>(*request);
+}
 
 }  // namespace
 
@@ -18,8 +20,10 @@ void Lane::add(c10::intrusive_ptr<PendingWork> work) {
 c10::intrusive_ptr<PendingWork> Lane::lastConflict(const Op& op) {
   const std::lock_guard lock(mutex_);
   for (auto work = works_.rbegin(); work != works_.rend(); ++work) {
-    const auto conflicts = [&](const auto& parcel) { return asParcel(parcel).conflictsWith(op); };
-    if (std::ranges::any_of((*work)->parcels_, conflicts)) return *work;
+    const auto conflicts = [&](const auto& request) {
+      return withTensors(request).conflictsWith(op);
+    };
+    if (std::ranges::any_of((*work)->requests_, conflicts)) return *work;
   }
   return nullptr;
 }
@@ -34,12 +38,12 @@ std::vector<c10::intrusive_ptr<PendingWork>> Lane::takeUpTo(const PendingWork* w
 }
 
 PendingWork::PendingWork(const Op& op, int rank, uint64_t sequence, std::shared_ptr<Engine> engine,
-                         Requests parcels)
+                         Requests requests)
     : Work(op, rank, sequence),
       kind_(op.kind),
       timeout_(op.timeout),
       engine_(std::move(engine)),
-      parcels_(std::move(parcels)) {}
+      requests_(std::move(requests)) {}
 
 c10::intrusive_ptr<PendingWork> PendingWork::self() {
   return c10::intrusive_ptr<PendingWork>::unsafe_reclaim_from_nonowning(this);
@@ -48,20 +52,20 @@ c10::intrusive_ptr<PendingWork> PendingWork::self() {
 void PendingWork::submit(const std::shared_ptr<Lane>& lane) {
   lane_ = lane;
   if (lane) lane->add(self());
-  engine_->submit(parcels_);
+  engine_->submit(requests_);
   submitted_ = true;
 }
 
 void PendingWork::adopt(PendingWork& part) {
   absorb(part);
-  parcels_.insert(parcels_.end(), part.parcels_.begin(), part.parcels_.end());
+  requests_.insert(requests_.end(), part.requests_.begin(), part.requests_.end());
   part.batch_ = self();
 }
 
 bool PendingWork::isCompleted() {
   if (!submitted_) return batch_ && batch_->isCompleted();
   const observer::WithoutGil released;
-  if (!engine_->poll(parcels_)) return false;
+  if (!engine_->poll(requests_)) return false;
   conclude();
   return true;
 }
@@ -75,18 +79,19 @@ bool PendingWork::wait(std::chrono::milliseconds timeout) {
     constexpr std::chrono::milliseconds kLongest = std::chrono::years(100);
     patience.deadline = system::Clock::now() + std::min(timeout, kLongest);
   }
-  if (!engine_->wait(parcels_, patience)) {
-    if (const std::vector<int> absent = engine_->needs(parcels_); !absent.empty()) {
+  if (!engine_->wait(requests_, patience)) {
+    if (const std::vector<int> absent = engine_->needs(requests_); !absent.empty()) {
       const size_t shown = std::min<size_t>(absent.size(), 8);
       refuse(kind_, "timed out, with a limit of ", timeout.count(), " ms, waiting for rank",
              absent.size() > 1 ? "s " : " ", c10::Join(", ", c10::ArrayRef(absent).slice(0, shown)),
              shown < absent.size() ? ", ..." : "");
     }
-    engine_->wait(parcels_, {});  // It has finished just now, or waits only for this rank.
+    engine_->wait(requests_, {});  // It has finished just now, or waits only for this rank.
   }
   conclude();
   synchronize();
   if (const std::exception_ptr error = exception()) std::rethrow_exception(error);
+  report(observer::Event::waited);
   return true;
 }
 
@@ -106,10 +111,10 @@ c10::intrusive_ptr<Future> PendingWork::getFuture() {
   // order. On another thread they would race with backward, in a different order on each rank.
   const bool inHook = kind_ != Kind::send && kind_ != Kind::recv &&
                       (observer::inBackward() || Engine::onCallbackThread());
-  if (delivered || (inHook && engine_->wait(parcels_, {.courteous = true}))) {
+  if (delivered || (inHook && engine_->wait(requests_, {.courteous = true}))) {
     conclude();
   } else {
-    engine_->watch(parcels_, [work = self()] { work->conclude(); });
+    engine_->watch(requests_, [work = self()] { work->conclude(); });
   }
   return future;
 }
@@ -124,14 +129,8 @@ void PendingWork::conclude() {
       if (!exception_) exception_ = error;
     }
   }
+  complete();
   std::unique_lock lock(mutex_);
-  if (!std::exchange(completed_, true)) {
-    try {
-      deliver();
-    } catch (const std::exception&) {
-      exception_ = std::current_exception();
-    }
-  }
   if (!future_) return;
   const bool claimed = std::exchange(futureClaimed_, true);
   const std::exception_ptr error = exception_;
@@ -139,28 +138,47 @@ void PendingWork::conclude() {
   if (claimed) {
     future_->wait();
   } else if (error) {
+    if (std::ranges::any_of(requests_, [](const auto& each) { return each->lostRank >= 0; })) {
+      engine_->desertionInFuture = true;
+    }
     future_->setError(error);
   } else {
     future_->markCompleted(c10::IValue(result()));
   }
 }
 
+void PendingWork::complete() {
+  const std::lock_guard once(completing_);
+  try {
+    {
+      const std::lock_guard lock(mutex_);
+      if (std::exchange(completed_, true)) return;
+      deliver();
+    }
+    report(observer::Event::completed);
+  } catch (const std::exception&) {
+    const std::lock_guard lock(mutex_);
+    exception_ = std::current_exception();
+  }
+}
+
 void PendingWork::deliver() {
   const BehindTheScenes unseen;
-  for (const auto& parcel : parcels_) {
-    if (parcel->lostRank >= 0) throw RankLost(c10::str(nameOf(kind_), ": ", parcel->error));
-    if (!parcel->error.empty()) refuse(kind_, parcel->error);
-    if (!asParcel(parcel).isUntouched()) {
-      refuse(kind_, "a tensor of the call at ", observer::placeOf(parcel->label),
+  for (const auto& request : requests_) {
+    if (request->lostRank >= 0)
+      observer::raiseDesertion(c10::str(nameOf(kind_), ": ", request->error));
+    if (!request->error.empty()) refuse(kind_, request->error);
+    if (!withTensors(request).isUntouched()) {
+      refuse(kind_, "a tensor of the call at ", observer::placeOf(request->label),
              " was written or freed before the call's wait. On NCCL that races with the transfer. "
              "Wait first, or pass a clone");
     }
   }
-  for (const auto& parcel : parcels_) asParcel(parcel).deliver();
-  if (kind_ == Kind::recv && !parcels_.empty()) {
-    const Visit& visit = parcels_[0]->visit;
-    const std::vector<int>& members = *visit.offer.members;
-    setSource(std::ranges::find(members, visit.source()) - members.begin());
+  for (const auto& request : requests_) withTensors(request).deliver();
+  if (kind_ == Kind::recv && !requests_.empty()) {
+    const Participant& participant = requests_[0]->participant;
+    const std::vector<int>& members = *participant.offer.members;
+    setSource(std::ranges::find(members, participant.source()) - members.begin());
   }
 }
 

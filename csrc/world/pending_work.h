@@ -4,14 +4,9 @@
 #include <deque>
 
 #include "../work.h"
-#include "parcel.h"
+#include "tensor_request.h"
 
 namespace fakepg::world {
-
-// Raised in a rank whose call needed a rank that was killed on purpose.
-struct RankLost : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 class PendingWork;
 
@@ -32,7 +27,7 @@ class Lane {
 class PendingWork final : public Work {
  public:
   PendingWork(const Op& op, int rank, uint64_t sequence, std::shared_ptr<Engine> engine,
-              Requests parcels);
+              Requests requests);
 
   // Until it is submitted a Work is part of an open batch, and there is nothing to wait for.
   void submit(const std::shared_ptr<Lane>& lane);
@@ -49,18 +44,22 @@ class PendingWork final : public Work {
  private:
   friend class Lane;
 
-  // Writes the outputs and completes the future, once. Every parcel must have finished.
+  // Completes this call, those before it on its lane, and its future. Every request must have
+  // finished.
   void conclude();
+  // Writes the outputs and tells the listeners, once. No thread returns before both are done.
+  void complete();
   void deliver();
   c10::intrusive_ptr<PendingWork> self();
 
   const Kind kind_;
   const std::chrono::milliseconds timeout_;  // the call's own, for a wait that gives none
   const std::shared_ptr<Engine> engine_;
-  Requests parcels_;
+  Requests requests_;
   std::weak_ptr<Lane> lane_;
   c10::intrusive_ptr<PendingWork> batch_;
   std::atomic<bool> submitted_ = false;
+  std::mutex completing_;  // never taken with the GIL
 
   // Guarded by the base class's mutex, as are its `completed_` and `exception_`.
   c10::intrusive_ptr<Future> future_;

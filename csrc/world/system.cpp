@@ -9,13 +9,11 @@
 #include <linux/futex.h>
 #include <sched.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cinttypes>
-#include <csignal>
 #include <cstdio>
 #include <memory>
 #include <string>
@@ -61,8 +59,6 @@ Thread::State stateIn(const std::string& call, uint64_t wordAddress) {
 
 }  // namespace
 
-bool servesWorlds() { return true; }
-
 int makeMemoryFile(size_t bytes) {
   const int file = memfd_create("fakepg", MFD_CLOEXEC);
   if (file < 0 || ftruncate(file, bytes) != 0) {
@@ -85,8 +81,6 @@ void wake(std::atomic<uint32_t>& word, int sleepers) {
   syscall(SYS_futex, &word, FUTEX_WAKE, sleepers, nullptr, nullptr, 0);
 }
 
-void dieWithParent() { prctl(PR_SET_PDEATHSIG, SIGKILL); }
-
 int threadId() {
   // Only a rank asks, and no thread of the process that it was forked from has.
   thread_local const int id = syscall(SYS_gettid);
@@ -97,23 +91,6 @@ int usableCores() {
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores)
                                                          : sysconf(_SC_NPROCESSORS_ONLN);
-}
-
-uint64_t availableMemory() {
-  const auto kibibytes = numberAfter(contents("/proc/meminfo"), "MemAvailable:");
-  uint64_t available = kibibytes ? *kibibytes << 10 : UINT64_MAX;
-  // The second and then the first version of cgroups. Cached files are left out: they can go.
-  constexpr const char* kFiles[][3] = {
-      {"memory.max", "memory.stat", "anon "},
-      {"memory/memory.limit_in_bytes", "memory/memory.stat", "rss "}};
-  for (const auto& [limitFile, usageFile, label] : kFiles) {
-    const std::string root = "/sys/fs/cgroup/";
-    if (const auto limit = numberAfter(contents(root + limitFile), "")) {
-      const uint64_t used = numberAfter(contents(root + usageFile), label).value_or(0);
-      available = std::min(available, *limit - std::min(*limit, used));
-    }
-  }
-  return available;
 }
 
 std::vector<Thread> threadsOf(int process, uint64_t wordAddress) {
@@ -143,14 +120,11 @@ namespace {
 [[noreturn]] void unserved() { throw std::runtime_error("world mode needs Linux"); }
 }  // namespace
 
-bool servesWorlds() { return false; }
 int makeMemoryFile(size_t) { unserved(); }
 void sleepOn(std::atomic<uint32_t>&, uint32_t, std::optional<Clock::time_point>) { unserved(); }
 void wake(std::atomic<uint32_t>&, int) { unserved(); }
-void dieWithParent() { unserved(); }
 int threadId() { unserved(); }
 int usableCores() { unserved(); }
-uint64_t availableMemory() { unserved(); }
 std::vector<Thread> threadsOf(int, uint64_t) { unserved(); }
 
 }  // namespace fakepg::system

@@ -1,4 +1,5 @@
-// All that world mode needs from the operating system beyond POSIX. Only Linux provides it so far.
+// All that world mode needs from the operating system beyond POSIX. Only Linux provides it so far:
+// elsewhere, every function throws.
 #pragma once
 
 #include <atomic>
@@ -11,9 +12,6 @@ namespace fakepg::system {
 
 using Clock = std::chrono::steady_clock;  // The same clock in every process.
 
-// False where every function below throws.
-bool servesWorlds();
-
 // A file in memory that has no name, and so ends with its last user. It does not count against
 // /dev/shm, and takes only the pages that are touched.
 int makeMemoryFile(size_t bytes);
@@ -23,13 +21,8 @@ void sleepOn(std::atomic<uint32_t>& word, uint32_t seen,
              std::optional<Clock::time_point> deadline = std::nullopt);
 void wake(std::atomic<uint32_t>& word, int sleepers);
 
-// Has the kernel kill this process when its parent ends.
-void dieWithParent();
-
 int threadId();
 int usableCores();
-// What can be allocated without swapping, within this container's limit.
-uint64_t availableMemory();
 
 struct Thread {
   enum class State {

@@ -45,19 +45,19 @@ Table::Table(int file, int ranks) : ranks_(ranks) {
 
 Table::~Table() { munmap(header_, bytesFor(ranks_)); }
 
-void Table::ring(int rank, bool urgent) const {
-  Desk& target = desk(rank);
-  ++target.bell;
+void Table::notify(int rank, bool urgent) const {
+  RankSlot& target = slot(rank);
+  ++target.wakeups;
   if (target.sleepers > 0) {
-    system::wake(target.bell, INT_MAX);
-  } else if (target.attendants == 0 && (urgent || target.listening)) {
-    ++target.backgroundBell;
-    system::wake(target.backgroundBell, 1);
+    system::wake(target.wakeups, INT_MAX);
+  } else if (target.waiters == 0 && (urgent || target.listening)) {
+    ++target.backgroundWakeups;
+    system::wake(target.backgroundWakeups, 1);
   }
 }
 
-void Table::ringAll() const {
-  for (int rank = 0; rank < ranks_; ++rank) ring(rank, /*urgent=*/true);
+void Table::notifyAll() const {
+  for (int rank = 0; rank < ranks_; ++rank) notify(rank, /*urgent=*/true);
 }
 
 Ref Table::allocate(size_t bytes) const {

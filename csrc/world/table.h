@@ -1,4 +1,4 @@
-// The memory that every rank of a world shares: a desk for each rank, a heap of small records, and
+// The memory that every rank of a world shares: a slot for each rank, a heap of small records, and
 // a pool in which large tensors are staged piece by piece. No torch here, nor in meeting.h or
 // engine.h.
 //
@@ -8,9 +8,10 @@
 //  - Every field that is not atomic is written under `Table::lock`, or by its one owner before an
 //    atomic store publishes it. No rank blocks, allocates or copies a tensor under that lock.
 //  - Every atomic is sequentially consistent. Sleeping depends on that: a sleeper counts itself and
-//    then reads the bell, a ringer moves the bell and then reads the count, and one sees the other.
-//  - Whoever changes what a rank could do next rings that rank afterwards. So when every thread of
-//    every rank is asleep, nothing in the table can ever move again.
+//    then reads `wakeups`, a notifier adds to `wakeups` and then reads the count, and one sees the
+//    other.
+//  - Whoever changes what a rank could do next notifies that rank afterwards. So when every thread
+//    of every rank is asleep, nothing in the table can ever move again.
 #pragma once
 
 #include <atomic>
@@ -36,20 +37,20 @@ struct Queue {
   Ref first, last;
 };
 
-struct alignas(kLine) Desk {
-  std::atomic<uint32_t> bell;
-  std::atomic<uint32_t> attendants;  // the rank's own threads inside a wait, awake or asleep
+struct alignas(kLine) RankSlot {
+  std::atomic<uint32_t> wakeups;  // the futex word on which the rank sleeps
+  std::atomic<uint32_t> waiters;  // the rank's own threads inside a wait, awake or asleep
   std::atomic<uint32_t> sleepers;
-  std::atomic<uint32_t> backgroundBell;
-  std::atomic<uint32_t> listening;  // the rank wants its background thread woken for every ring
+  std::atomic<uint32_t> backgroundWakeups;
+  std::atomic<uint32_t> listening;  // every notification is to wake the background thread
 
   // Told to the supervisor.
-  std::atomic<uint32_t> wantsNudge;  // something is held back until the world comes to rest
-  std::atomic<int64_t> deadline;     // of its earliest wait that has one, or 0
-  std::atomic<uint64_t> bellAddress, backgroundThread;
+  std::atomic<uint32_t> holdsBack;  // something is held back until the world comes to rest
+  std::atomic<int64_t> deadline;    // of its earliest wait that has one, or 0
+  std::atomic<uint64_t> wakeupsAddress, backgroundThread;
 
   // Told by the supervisor.
-  std::atomic<uint32_t> nudges, expiries, killed;
+  std::atomic<uint32_t> releases, expiries, killed;
 
   Queue sends, receives;  // those addressed to this rank that have no partner yet
 };
@@ -66,16 +67,16 @@ class Table {
   ~Table();
 
   int ranks() const { return ranks_; }
-  Desk& desk(int rank) const { return reinterpret_cast<Desk*>(header_ + 1)[rank]; }
+  RankSlot& slot(int rank) const { return reinterpret_cast<RankSlot*>(header_ + 1)[rank]; }
   template <typename Record>
   Record& at(Ref ref) const {
     return *reinterpret_cast<Record*>(reinterpret_cast<std::byte*>(header_) + ref * kLine);
   }
 
-  // An urgent ring is one that other ranks depend on: it wakes the rank's background thread if none
-  // of its own threads is waiting.
-  void ring(int rank, bool urgent) const;
-  void ringAll() const;
+  // An urgent notification is one that other ranks depend on: it wakes the rank's background thread
+  // if none of its own threads is waiting.
+  void notify(int rank, bool urgent) const;
+  void notifyAll() const;
 
   Lock& lock() const { return header_->lock; }
   std::atomic<uint64_t>& activity() const { return header_->activity; }
@@ -90,7 +91,7 @@ class Table {
   void release(Ref record, size_t bytes) const;
   bool heapIsRoomy() const;
 
-  // Gives 0 when the pool is full. The next release then returns true, and must ring every rank.
+  // Gives 0 when the pool is full. The next release then returns true, and must notify every rank.
   Ref allocateStage(size_t bytes) const;
   bool releaseStage(Ref stage, size_t bytes) const;
 
@@ -112,7 +113,7 @@ class Table {
 
   static size_t stageUnits(int ranks) { return kLeastStageUnits + 2 * ranks; }
   static size_t heapBytes(int ranks) { return (size_t{1024} + ranks) << 18; }
-  static size_t stageStart(int ranks) { return sizeof(Header) + ranks * sizeof(Desk); }
+  static size_t stageStart(int ranks) { return sizeof(Header) + ranks * sizeof(RankSlot); }
   static size_t heapStart(int ranks) { return stageStart(ranks) + stageUnits(ranks) * kStageUnit; }
 
   Header* header_;

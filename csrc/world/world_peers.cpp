@@ -1,6 +1,7 @@
 #include "world_peers.h"
 
 #include <c10/util/hash.h>
+#include <pthread.h>
 
 #include "../backend.h"
 #include "../observer.h"
@@ -8,6 +9,8 @@
 
 namespace fakepg::world {
 namespace {
+
+bool inChildOfRank = false;
 
 uint64_t mix(uint64_t hash, uint64_t value) {
   return c10::twang_mix64(hash ^ c10::twang_mix64(value + 0x9E3779B97F4A7C15));
@@ -38,11 +41,15 @@ uint64_t signatureOf(const Op& op, int size, bool ncclRules) {
 }  // namespace
 
 WorldPeers::WorldPeers(std::shared_ptr<Engine> engine, uint64_t channel, std::vector<int> members,
-                       int member)
+                       int member, Inject inject)
     : engine_(std::move(engine)),
       channel_(channel),
       members_(std::make_shared<const std::vector<int>>(std::move(members))),
-      member_(member) {}
+      member_(member),
+      inject_(std::move(inject)) {
+  [[maybe_unused]] static const int once =
+      pthread_atfork(nullptr, nullptr, [] { inChildOfRank = true; });
+}
 
 void WorldPeers::meet(int64_t label) {
   const Op op{Kind::barrier};
@@ -53,18 +60,27 @@ void WorldPeers::meet(int64_t label) {
 }
 
 void WorldPeers::admit(const Backend& group, const Op& op) {
-  if (!group.options().ncclRules) return;
-  if (op.anySource) refuse(op.kind, "NCCL has no receive from any source. Pass src");
-  if (op.reduction && isBitwise(*op.reduction)) {
-    refuse(op.kind, "NCCL has no ReduceOp.", nameOf(*op.reduction), ". For flags, use MIN or MAX");
+  if (inChildOfRank) {
+    refuse(op.kind,
+           "called in a child of a rank, such as a DataLoader worker. Only the rank's own process "
+           "can communicate");
   }
+  if (group.options().ncclRules) {
+    if (op.anySource) refuse(op.kind, "NCCL has no receive from any source. Pass src");
+    if (op.reduction && isBitwise(*op.reduction)) {
+      refuse(op.kind, "NCCL has no ReduceOp.", nameOf(*op.reduction),
+             ". For flags, use MIN or MAX");
+    }
+  }
+  if (inject_) inject_(nameOf(op.kind));
 }
 
-std::shared_ptr<Parcel> WorldPeers::address(const Op& op, const Transfer& transfer, bool guarded,
-                                            int64_t label) const {
-  const auto parcel = std::make_shared<Parcel>(op, transfer, member_, members_->size(), guarded);
-  parcel->label = label;
-  Offer& offer = parcel->visit.offer;
+std::shared_ptr<TensorRequest> WorldPeers::address(const Op& op, const Transfer& transfer,
+                                                   bool guarded, int64_t label) const {
+  const auto request =
+      std::make_shared<TensorRequest>(op, transfer, member_, members_->size(), guarded);
+  request->label = label;
+  Offer& offer = request->participant.offer;
   offer.channel = channel_;
   offer.members = members_;
   offer.member = member_;
@@ -72,11 +88,11 @@ std::shared_ptr<Parcel> WorldPeers::address(const Op& op, const Transfer& transf
     offer.role = op.kind == Kind::send ? Offer::Role::send : Offer::Role::receive;
     offer.peer = op.anySource ? Offer::kAnyone : (*members_)[op.peer];
   }
-  return parcel;
+  return request;
 }
 
 c10::intrusive_ptr<Work> WorldPeers::start(const Backend& group, const Op& op, uint64_t sequence,
-                                           int64_t label) {
+                                           const observer::Observed& observed) {
   const observer::WithoutGil released;
   const bool nccl = group.options().ncclRules;
   const bool batched = batching_;
@@ -95,19 +111,20 @@ c10::intrusive_ptr<Work> WorldPeers::start(const Backend& group, const Op& op, u
 
   const BehindTheScenes unseen;
   const uint64_t signature = signatureOf(op, group.getSize(), nccl);
-  Requests parcels;
+  Requests requests;
   for (size_t part = 0; part < std::max<size_t>(op.transfers.size(), 1); ++part) {
     const Transfer& transfer = op.transfers.empty() ? Transfer() : op.transfers[part];
-    const auto parcel = address(op, transfer, nccl && (op.async || batched), label);
-    Offer& offer = parcel->visit.offer;
+    const auto request = address(op, transfer, nccl && (op.async || batched), observed.number);
+    Offer& offer = request->participant.offer;
     offer.signature = signature;
     offer.channel = part == 0 ? channel : mix(~channel, part);
     // NCCL matches in order alone. There the tag is in the signature, so that a mix-up is reported.
     offer.turn = !op.isPointToPoint() ? sequence : nccl ? 0 : op.tag;
-    parcel->lane = nccl ? channel : 0;
-    parcels.push_back(parcel);
+    request->lane = nccl ? channel : 0;
+    requests.push_back(request);
   }
-  auto work = c10::make_intrusive<PendingWork>(op, member_, sequence, engine_, std::move(parcels));
+  auto work = c10::make_intrusive<PendingWork>(op, member_, sequence, engine_, std::move(requests));
+  work->follow(observed);
   if (!batched) work->submit(lane);
   return work;
 }
@@ -141,7 +158,7 @@ std::shared_ptr<Peers> WorldPeers::split(const std::vector<int>& ranks) {
   }
   const std::lock_guard lock(mutex_);
   return std::make_shared<WorldPeers>(engine_, mix(channel, splits_[channel]++), std::move(members),
-                                      std::ranges::find(ranks, member_) - ranks.begin());
+                                      std::ranges::find(ranks, member_) - ranks.begin(), inject_);
 }
 
 void WorldPeers::abort() {

@@ -1,6 +1,7 @@
 // World mode: the peers are real ranks, met in the table.
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "../peers.h"
@@ -10,17 +11,20 @@ namespace fakepg::world {
 
 class WorldPeers final : public Peers {
  public:
+  // Runs before each call, with the name of its kind. It may sleep, throw or end the process.
+  using Inject = std::function<void(const char*)>;
+
   // `channel` is equal on the members of one group, and on no others. `members` are their ranks in
   // the world, and `member` is our index among them.
-  WorldPeers(std::shared_ptr<Engine> engine, uint64_t channel, std::vector<int> members,
-             int member);
+  WorldPeers(std::shared_ptr<Engine> engine, uint64_t channel, std::vector<int> members, int member,
+             Inject inject);
 
   // Waits until every member has created the group, as gloo does.
   void meet(int64_t label);
 
   void admit(const Backend& group, const Op& op) override;
   c10::intrusive_ptr<Work> start(const Backend& group, const Op& op, uint64_t sequence,
-                                 int64_t label) override;
+                                 const observer::Observed& observed) override;
   void beginBatch() override { batching_ = true; }
   c10::intrusive_ptr<Work> endBatch(const Backend& group,
                                     std::span<const c10::intrusive_ptr<Work>> parts) override;
@@ -28,14 +32,15 @@ class WorldPeers final : public Peers {
   void abort() override;
 
  private:
-  std::shared_ptr<Parcel> address(const Op& op, const Transfer& transfer, bool guarded,
-                                  int64_t label) const;
+  std::shared_ptr<TensorRequest> address(const Op& op, const Transfer& transfer, bool guarded,
+                                         int64_t label) const;
   std::shared_ptr<Lane> laneOf(uint64_t communicator);
 
   const std::shared_ptr<Engine> engine_;
   const uint64_t channel_;
   const std::shared_ptr<const std::vector<int>> members_;
   const int member_;
+  const Inject inject_;  // empty for a rank with no fault
   std::atomic<bool> batching_ = false;
 
   std::mutex mutex_;

@@ -1,4 +1,4 @@
-"""`python capture.py FOLDER` saves what the installed release promises: its files and its interface.
+"""`python capture.py FOLDER` saves the installed release's files and interface.
 
 Run it once for each release, with that release installed. `test_released.py` holds every later
 version to each such folder.

@@ -1,7 +1,7 @@
 """Puts the C++ sources into every distribution, and a binary into wheels built beside torch."""
 
 import importlib.util
-import runpy
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -22,17 +22,20 @@ class CoreHook(BuildHookInterface[Any]):
                 build_data["force_include"][str(sources)] = "csrc"
             return
 
-        build_data["force_include"][str(sources)] = "fakepg/_core/csrc"
+        build_data["force_include"][str(sources)] = "fakepg/_backend/core/csrc"
         if importlib.util.find_spec("torch") is None:
             return
-        build = runpy.run_path(str(root / "src/fakepg/_core/build.py"))
-        binary = Path(self._scratch.name) / build["binary_name"](sources)
+        sys.path.insert(0, str(root / "src"))
+        from fakepg._backend.core import build
+
         try:
-            build["compile_core"](sources, binary)
-        except build["BuildError"] as error:
+            binary = build.compile_core(sources, Path(self._scratch.name))
+        except build.BuildError as error:
             self.app.display_warning(f"This wheel has the core's sources but no binary: {error}")
             return
-        build_data["force_include"][str(binary)] = f"fakepg/_core/{binary.name}"
+        build_data["force_include"][str(binary)] = (
+            f"fakepg/_backend/core/{build.binary_name(sources)}"
+        )
         build_data["pure_python"] = False
         build_data["infer_tag"] = True
 

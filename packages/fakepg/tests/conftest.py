@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 from hypothesis import HealthCheck, settings
 
-from fakepg import _groups
+from fakepg._backend import groups
 
 settings.register_profile(
     "seeded",
@@ -28,13 +28,13 @@ def pytest_configure(config):
 @pytest.fixture(scope="session", autouse=True)
 def native_core():
     """Compile before the first test, and never let the fallback pass for the core."""
-    assert _groups.native_core() is not None
+    assert groups.native_core() is not None
 
 
 @pytest.fixture(params=["native", "python"])
 def core(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(_groups, "native_core", lambda: None)
+        monkeypatch.setattr(groups, "native_core", lambda: None)
     return request.param
 
 

@@ -34,18 +34,19 @@ Requests makeStep(int number, int rank, int kind, size_t length, uint64_t lane) 
     for (size_t i = 0; i < gives; ++i) call.input.push_back(byteOf(number, rank, i));
     call.output.resize(takes);
     call.lane = lane;
-    call.visit.offer = {.channel = 1, .turn = uint64_t(number), .members = members, .member = rank};
-    call.visit.offer.stream = {std::as_writable_bytes(std::span(call.input))};
+    call.participant.offer = {
+        .channel = 1, .turn = uint64_t(number), .members = members, .member = rank};
+    call.participant.offer.stream = {std::as_writable_bytes(std::span(call.input))};
     return call;
   };
   const auto read = [&](Call& call, int member, size_t at) {
     const Bytes output = std::as_writable_bytes(std::span(call.output));
-    call.visit.offer.reads.push_back({member, 0, output.subspan(at, length)});
+    call.participant.offer.reads.push_back({member, 0, output.subspan(at, length)});
   };
 
   if (kind == 0) {
     Call& call = make(length, length);
-    call.visit.offer.fold = add;
+    call.participant.offer.fold = add;
     read(call, 0, 0);
     call.expected.resize(length);
     for (int other = 0; other < kRanks; ++other) {
@@ -53,7 +54,7 @@ Requests makeStep(int number, int rank, int kind, size_t length, uint64_t lane) 
     }
   } else if (kind == 1) {
     Call& call = make(kRanks * length, kRanks * length);
-    call.visit.offer.gives.assign(kRanks, length);
+    call.participant.offer.gives.assign(kRanks, length);
     for (int other = 0; other < kRanks; ++other) {
       read(call, other, other * length);
       for (size_t i = 0; i < length; ++i) {
@@ -61,11 +62,11 @@ Requests makeStep(int number, int rank, int kind, size_t length, uint64_t lane) 
       }
     }
   } else {
-    Offer& send = make(length, 0).visit.offer;
+    Offer& send = make(length, 0).participant.offer;
     send.role = Offer::Role::send;
     send.peer = (rank + 1) % kRanks;
     Call& call = make(0, length);
-    call.visit.offer.role = Offer::Role::receive;
+    call.participant.offer.role = Offer::Role::receive;
     read(call, 0, 0);
     const int sender = (rank + kRanks - 1) % kRanks;
     for (size_t i = 0; i < length; ++i) call.expected.push_back(byteOf(number, sender, i));

@@ -7,8 +7,8 @@ import time
 import pytest
 import torch
 
-from fakepg import _core
-from fakepg._core import build, cache
+from fakepg._backend import core as loader
+from fakepg._backend.core import build, cache
 
 fork = multiprocessing.get_context("fork")
 
@@ -49,8 +49,8 @@ def test_a_killed_build_leaves_no_lock_and_no_binary(tmp_path):
 
 
 def test_a_binary_is_named_for_one_torch_and_one_source(tmp_path, monkeypatch):
-    sources = shutil.copytree(_core.sources(), tmp_path / "csrc")
-    names = [build.binary_name(_core.sources()), build.binary_name(sources)]
+    sources = shutil.copytree(loader.sources(), tmp_path / "csrc")
+    names = [build.binary_name(loader.sources()), build.binary_name(sources)]
     (sources / "op.h").write_text("")
     names.append(build.binary_name(sources))
     monkeypatch.setattr(torch.version, "git_version", "another")
@@ -89,10 +89,10 @@ def test_without_a_compiler_there_is_one_warning_and_a_backend(python, environme
 
 
 def test_a_binary_that_is_cut_short_is_not_loaded(cli, tmp_path, monkeypatch):
-    whole = _core.load().binary.read_bytes()
+    whole = loader.load().binary.read_bytes()
     monkeypatch.setenv("FAKEPG_CXXFLAGS", UNBUILT["FAKEPG_CXXFLAGS"])
     (tmp_path / "cache").mkdir()
-    (tmp_path / "cache" / build.binary_name(_core.sources())).write_bytes(whole[:20_000])
+    (tmp_path / "cache" / build.binary_name(loader.sources())).write_bytes(whole[:20_000])
     done = cli("doctor", CXX="missing-compiler", **UNBUILT)
     assert done.returncode == 1
     assert "core      pure Python\nwhy       CXX names missing-compiler" in done.stdout

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fakepg
-from fakepg import _groups
+from fakepg._backend import groups
 
 calls = st.builds(
     Call,
@@ -30,9 +30,9 @@ places = st.sampled_from([1, 2, 3, 4, 7, 33]).flatmap(
 
 def assert_cores_agree(place, action, reductions="mirror"):
     outcomes = []
-    for native in (_groups.native_core(), None):
+    for native in (groups.native_core(), None):
         with (
-            mock.patch.object(_groups, "native_core", lambda native=native: native),
+            mock.patch.object(groups, "native_core", lambda native=native: native),
             fakepg.init(*place, reductions=reductions) as group,
             fakepg.record() as recording,
         ):

@@ -80,7 +80,7 @@ def test_a_recording_with_damaged_bytes_is_refused_or_whole(tmp_path, edits):
 
 
 def test_a_small_recording_cannot_ask_for_endless_ranks(tmp_path, monkeypatch):
-    monkeypatch.setattr("fakepg._recording.file.MOST_RANKS_IN_ALL", 1000)
+    monkeypatch.setattr("fakepg._model.file.MOST_RANKS_IN_ALL", 1000)
 
     def load(sizes):
         lines = [{"format": "fakepg-recording", "version": 1, "job": {}}]

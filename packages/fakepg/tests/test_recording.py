@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch.distributed.device_mesh import init_device_mesh
 
 import fakepg
-from fakepg._recording import ranks
+from fakepg._model import ranks
 
 
 def here():

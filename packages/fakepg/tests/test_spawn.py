@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 
 import fakepg
-from fakepg import Fault, _groups
+from fakepg import Fault
+from fakepg._backend import groups
 
 
 def summed():
@@ -165,10 +166,10 @@ def test_bad_arguments_are_refused(arguments, error, message):
 
 
 def test_without_the_core_or_linux_world_mode_says_so(monkeypatch):
-    monkeypatch.setattr(_groups.native_core(), "serves_worlds", lambda: False)
-    with pytest.raises(fakepg.WorldError, match="needs Linux"):
+    with monkeypatch.context() as other, pytest.raises(fakepg.WorldError, match="needs Linux"):  # noqa: PT012
+        other.setattr("fakepg._compat.linux.IS_LINUX", False)
         fakepg.spawn(summed, 2)
-    monkeypatch.setattr(_groups, "native_core", lambda: None)
+    monkeypatch.setattr(groups, "native_core", lambda: None)
     with pytest.raises(fakepg.WorldError, match=r"needs the C\+\+ core"):
         fakepg.spawn(summed, 2)
 

@@ -74,10 +74,10 @@ def run(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
             result = function(*args)
             if type(result) is torch.Tensor and (reduction is None or result.dtype is like.dtype):
                 typed: Any = result
-                typed.__class__ = type(like)
                 typed._group = group
                 if reduction is not None:
                     typed._reduction = reduction
+                typed.__class__ = type(like)  # Last, since the types have a slow `__setattr__`.
                 return typed
             if reduction is None:
                 return _types.all_replicated(result, group)

@@ -42,6 +42,7 @@ class Typed(torch.Tensor):
     _reduction: Reduction | None = None
     _ledger: Ledger | None = None
     _gathered: Gathered | None = None
+    _descent: _lineage.Lineage | None = None
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
@@ -62,10 +63,17 @@ class Typed(torch.Tensor):
     def _promise(self) -> tuple[object, ...]:
         return (self._group, self._reduction)
 
-    # Compiled code assigns these three, and the assignments are replayed after each run of it.
-    _descent = property(lambda self: None, _lineage.record)
-    _gets_whole_gradient = property(None, _lineage.note_whole)
-    _gets_local_gradient = property(None, _lineage.note_local)
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Compiled code assigns three names, and the assignments are replayed after each run of it.
+        # They cannot be properties: from torch 2.16, dynamo traces a property's setter.
+        if name == "_descent":
+            _lineage.record(self, value)
+        elif name == "_gets_whole_gradient":
+            _lineage.note_whole(self, value)
+        elif name == "_gets_local_gradient":
+            _lineage.note_local(self, value)
+        else:
+            object.__setattr__(self, name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _saving.reduce(self)

@@ -6,25 +6,28 @@ Importing this package registers the backend `fakepg`, and changes nothing else 
 import importlib
 from typing import TYPE_CHECKING
 
-from fakepg._registration import register as _register
+from fakepg._backend.registration import register as _register
+from fakepg._compat import versions as _versions
 
 if TYPE_CHECKING:
-    from fakepg._mirror.fake_group import FakeProcessGroup
-    from fakepg._mirror.job import init
+    from fakepg._backend.listeners import record
+    from fakepg._backend.options import Options, forbid_collectives, options
+    from fakepg._mirror.group import FakeProcessGroup
+    from fakepg._mirror.init import init
     from fakepg._mirror.store import FakeStore
-    from fakepg._options import Options, forbid_collectives, options
-    from fakepg._plan.planner import plan
-    from fakepg._plan.result import Plan, PlanError, RankPlan
-    from fakepg._recording.file import RecordingError
-    from fakepg._recording.op import Frame, Group, Op
-    from fakepg._recording.recording import Recording, load, record
-    from fakepg._world.errors import (
+    from fakepg._model.errors import (
         DeadlockError,
         DesertionError,
         MismatchError,
         RankState,
         WorldError,
     )
+    from fakepg._model.file import RecordingError
+    from fakepg._model.op import Frame, Group, Op
+    from fakepg._model.plan import Plan, PlanError
+    from fakepg._model.rank_plan import RankPlan
+    from fakepg._model.recording import Recording, load
+    from fakepg._plan.planner import plan
     from fakepg._world.spawn import spawn
     from fakepg._world.spec import Fault
 
@@ -59,22 +62,24 @@ __all__ = [
 
 # Each is imported on first use, so that `import fakepg` costs next to nothing.
 _HOMES = {
-    "_mirror.fake_group": ("FakeProcessGroup",),
-    "_mirror.job": ("init",),
+    "_backend.listeners": ("record",),
+    "_backend.options": ("Options", "forbid_collectives", "options"),
+    "_mirror.group": ("FakeProcessGroup",),
+    "_mirror.init": ("init",),
     "_mirror.store": ("FakeStore",),
-    "_options": ("Options", "forbid_collectives", "options"),
-    "_plan.planner": ("plan",),
-    "_plan.result": ("Plan", "PlanError", "RankPlan"),
-    "_recording.file": ("RecordingError",),
-    "_recording.op": ("Frame", "Group", "Op"),
-    "_recording.recording": ("Recording", "load", "record"),
-    "_world.errors": (
+    "_model.errors": (
         "DeadlockError",
         "DesertionError",
         "MismatchError",
         "RankState",
         "WorldError",
     ),
+    "_model.file": ("RecordingError",),
+    "_model.op": ("Frame", "Group", "Op"),
+    "_model.plan": ("Plan", "PlanError"),
+    "_model.rank_plan": ("RankPlan",),
+    "_model.recording": ("Recording", "load"),
+    "_plan.planner": ("plan",),
     "_world.spawn": ("spawn",),
     "_world.spec": ("Fault",),
 }
@@ -83,10 +88,11 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name == "__version__":
-            return importlib.import_module("importlib.metadata").version("fakepg")
+            return _versions.of_fakepg()
         for home, names in _HOMES.items():
             if name in names:
-                globals()[name] = getattr(importlib.import_module(f"fakepg.{home}"), name)
+                with _versions.noted_on_errors():
+                    globals()[name] = getattr(importlib.import_module(f"fakepg.{home}"), name)
                 return globals()[name]
         raise AttributeError(f"module 'fakepg' has no attribute {name!r}")
 

@@ -1,15 +1,15 @@
 """The `fakepg` command. Each subcommand is a module with `configure` and `main`."""
 
 import argparse
-import atexit
 import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-import fakepg
 from fakepg._cli import calibrate, diff, doctor, mirror, plan, report, run
 from fakepg._cli.arguments import UsageError
+from fakepg._compat import cpython, versions
+from fakepg._model.file import RecordingError
 
 COMMANDS = {
     "run": run,
@@ -24,13 +24,14 @@ COMMANDS = {
 
 # These run none of the user's code in their own process.
 _ONLY_LAUNCH = ("run", "plan")
+_USE_TORCH = (*_ONLY_LAUNCH, "mirror", "calibrate")
 
 
 class _Version(argparse.Action):
     """Unlike argparse's own, it looks the version up only when it is asked for."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        print(f"fakepg {fakepg.__version__}")
+        print(f"fakepg {versions.of_fakepg()}")
         parser.exit()
 
 
@@ -39,7 +40,7 @@ def command() -> NoReturn:
     status = main(words)
     if words[0] in _ONLY_LAUNCH:
         # Taking torch apart takes most of a second, and after `gc.freeze` triton reports leaks.
-        vars(atexit)["_run_exitfuncs"]()
+        cpython.run_exit_handlers()
         sys.stdout.flush()
         os._exit(status)
     sys.exit(status)
@@ -58,13 +59,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             )
         )
     arguments = parser.parse_args(argv)
+    status = 1
     try:
-        status: int = COMMANDS[arguments.command].main(arguments)
+        status = COMMANDS[arguments.command].main(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # As in `fakepg report run.fakepg | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (UsageError, fakepg.RecordingError, OSError) as error:
+    except (UsageError, RecordingError, OSError) as error:
         print(f"fakepg {arguments.command}: {error}", file=sys.stderr)
-        return 2
+        status = 2
+    finally:
+        if status and arguments.command in _USE_TORCH and (caveat := versions.caveat()):
+            print(f"fakepg: {caveat}", file=sys.stderr)
     return status

@@ -1,14 +1,10 @@
 """The arguments that the launchers share."""
 
 import argparse
-import importlib.machinery
-import importlib.util
-import os
-import sys
 import tempfile
 from pathlib import Path
 
-from fakepg._groups import check_rank
+from fakepg._backend.groups import check_rank
 from fakepg._launch.script import Script
 
 
@@ -76,16 +72,12 @@ def script_of(arguments: argparse.Namespace) -> Script:
     words = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
     if not words:
         raise UsageError("expected a script to run, such as train.py")
-    target, *rest = words
-    if arguments.module:
-        top = target.partition(".")[0]
-        found = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()])
-        if not top or not (found or top in sys.modules or importlib.util.find_spec(top)):
-            raise UsageError(f"there is no module {target!r} here or among the installed packages")
-    elif not os.path.exists(target):
-        raise UsageError(f"there is no script {target!r}. To run a module, put -m before it")
-
+    script = Script(words[0], words[1:], arguments.module)
+    try:
+        script.check()
+    except ValueError as error:
+        raise UsageError(error) from None
     if arguments.out:
-        script = None if arguments.module else target
-        arguments.out = writable("--out", arguments.out, script=script)
-    return Script(target, rest, arguments.module)
+        file = None if script.is_module else script.target
+        arguments.out = writable("--out", arguments.out, script=file)
+    return script

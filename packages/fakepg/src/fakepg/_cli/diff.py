@@ -2,8 +2,8 @@
 
 import argparse
 
-import fakepg
 from fakepg._cli.arguments import UsageError
+from fakepg._model import recording
 from fakepg._report import difference
 
 
@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     if not arguments.tolerance >= 0:
         raise UsageError(f"expected a --tolerance of 0 or more, got {arguments.tolerance}")
-    before, after = fakepg.load(arguments.before), fakepg.load(arguments.after)
+    before, after = recording.read(arguments.before), recording.read(arguments.after)
     changes = {"Communication": difference.communication(before, after)}
     if before.plan and after.plan:
         changes["Memory"] = difference.memory(before.plan, after.plan, arguments.tolerance / 100)

@@ -7,10 +7,10 @@ import warnings
 
 import torch
 
-import fakepg
-from fakepg import _core
+from fakepg._backend import core as loader
+from fakepg._backend.core import build, cache
 from fakepg._cli.arguments import UsageError
-from fakepg._core import build, cache
+from fakepg._compat import versions
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def main(arguments: argparse.Namespace) -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The report below gives the reason.
         try:
-            core = _core.load()
+            core = loader.load()
         except (ValueError, RuntimeError) as error:
             raise UsageError(error) from None
     try:
@@ -29,9 +29,10 @@ def main(arguments: argparse.Namespace) -> int:
     except build.BuildError:
         compiler = "none"
     facts = {
-        "fakepg": fakepg.__version__,
+        "fakepg": versions.of_fakepg(),
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "torch": f"{torch.__version__} ({torch.version.git_version[:10]})",
+        "tested": f"no: {caveat}" if (caveat := versions.caveat()) else "yes",
         "core": "C++" if core.native else "pure Python",
         "why": core.reason,
         "binary": core.binary or "none",

@@ -2,12 +2,12 @@
 
 import argparse
 import math
-import os
 import sys
 
 import torch
 
-import fakepg
+from fakepg._backend.listeners import Recorder
+from fakepg._backend.options import Options
 from fakepg._cli.arguments import (
     UsageError,
     add_cuda,
@@ -17,12 +17,13 @@ from fakepg._cli.arguments import (
     script_of,
     world_size_of,
 )
-from fakepg._cuda import emulation
-from fakepg._launch import patching, survey
-from fakepg._launch.script import Script, exit_status, format_error, join_threads
-from fakepg._mirror import checkpoints
-from fakepg._mirror.launch import mirroring
-from fakepg._recording import sites
+from fakepg._device import emulation
+from fakepg._launch import survey
+from fakepg._launch.job import Job
+from fakepg._launch.rank import run_rank
+from fakepg._launch.script import format_error
+from fakepg._mirror.peers import MirrorPeers
+from fakepg._model.recording import Run
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -55,43 +56,21 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError(f"expected --nproc-per-node to divide {world_size}, got {per_node}")
     script = script_of(arguments)
 
-    cuda = emulation.decide(arguments.cuda, script)
+    cuda = emulation.decide(arguments.cuda, lambda: survey.asks_for_cuda(script))
     emulation.print_banner(f"mirror mode, rank {rank:,} of {world_size:,}", cuda)
-    launcher = os.getpid()
     stdout = sys.stdout  # Scripts silence `print` and `sys.stdout` on every rank but the first.
-    options = fakepg.Options(reductions=arguments.reductions)
-    with (
-        mirroring(rank, world_size, per_node, options),
-        patching.applied([] if survey.is_light(script) else [checkpoints.PATCH]),
-        emulation.chosen(cuda, True),
-        fakepg.record() as recording,
-    ):
-        status = _run(script)
-    if os.getpid() != launcher:  # The script forked, and this is its child.
-        return status
+    peers, recorder = MirrorPeers(rank, Options(reductions=arguments.reductions)), Recorder()
+    job = Job(script, world_size, per_node)
+    outcome = run_rank(job, peers, emulation.chosen(cuda, announce=True), [recorder])
+    if outcome.error is not None:
+        print(format_error(outcome.error), end="", file=sys.stderr)
 
+    run = Run(
+        recorder.spool, {"mode": "mirror", "world_size": world_size, "torch": torch.__version__}
+    )
     try:
         if arguments.out:
-            recording._job = {
-                "mode": "mirror",
-                "world_size": world_size,
-                "torch": torch.__version__,
-            }
-            recording.save(arguments.out)
+            run.save(arguments.out)
     finally:
-        stdout.write(f"\nCalls of rank {rank:,} of {world_size:,}:\n{recording}\n")
-    return status
-
-
-def _run(script: Script) -> int:
-    sites.start_below_here()
-    status = 0
-    try:
-        script()
-    except SystemExit as stop:
-        status = exit_status(stop)
-    except BaseException as error:
-        print(format_error(error), end="", file=sys.stderr)
-        return 130 if isinstance(error, KeyboardInterrupt) else 1
-    join_threads()
-    return status
+        stdout.write(f"\nCalls of rank {rank:,} of {world_size:,}:\n{run}\n")
+    return outcome.status

@@ -1,14 +1,12 @@
 """Say whether an unchanged script fits a cluster's GPUs, and how long its step takes."""
 
 import argparse
+import contextlib
 import dataclasses
-import gc
 import itertools
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from fakepg import _torch
 from fakepg._cli.arguments import (
     UsageError,
     add_flag,
@@ -17,14 +15,12 @@ from fakepg._cli.arguments import (
     script_of,
     world_size_of,
 )
-from fakepg._launch import survey
-from fakepg._plan import cluster, planner
-from fakepg._plan.result import Plan, PlanError
-from fakepg._plan.text import duration
-from fakepg._recording import text
-
-if TYPE_CHECKING:
-    from fakepg._plan.rank import Job
+from fakepg._launch.template import Template
+from fakepg._model import text
+from fakepg._model.plan import Plan, PlanError
+from fakepg._model.text import duration
+from fakepg._plan import cluster, planner, stages
+from fakepg._plan.spec import PlanSpec
 
 MOST_CONFIGURATIONS = 1000
 
@@ -48,42 +44,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    world_size = world_size_of(arguments)
-    if arguments.steps < 1:
-        raise UsageError(f"expected --steps of 1 or more, got {arguments.steps}")
-    if not sys.platform.startswith("linux"):
-        raise UsageError("planning needs Linux. Mirror mode works here")
-    try:
-        machines = cluster.load(arguments.cluster)
-    except cluster.ClusterError as error:
-        raise UsageError(error) from None
-    script = script_of(arguments)
+    world_size, script = world_size_of(arguments), script_of(arguments)
     sweeps = _sweeps(arguments.sweep, script.arguments)
     if sweeps and arguments.out:
         raise UsageError("--out saves one plan. Leave it out of a sweep")
 
-    gc.disable()  # Imports make many objects, and no garbage.
-    from fakepg._plan.rank import Job
-
-    where = f"{world_size:,} ranks of {text.plain(machines.name)}"
-    print(f"fakepg: planning for {where}. Values are stand-ins", file=sys.stderr, flush=True)
-    _torch.import_heavy_modules()  # Once, for every fork.
-    gc.freeze()
-    gc.enable()
-    job = Job(script, world_size, machines, arguments.steps, survey.asks_for_cuda(script))
     try:
-        if sweeps:
-            return _sweep(job, arguments.rank, sweeps)
-        recording = planner.record(job, arguments.rank)
+        spec = planner.specify(
+            script, world_size, arguments.cluster, arguments.steps, arguments.rank
+        )
+        where = f"{world_size:,} ranks of {text.plain(spec.cluster.name)}"
+        print(f"fakepg: planning for {where}. Values are stand-ins", file=sys.stderr, flush=True)
+        with contextlib.closing(Template.forked(stages.PRELOAD)) as template:
+            if sweeps:
+                return _sweep(spec, template, sweeps)
+            run = planner.record(spec, template, output=2)  # Standard output is the report's.
     except PlanError as error:
         raise UsageError(error) from None
     except KeyboardInterrupt:
         return 130
-    assert recording.plan is not None
-    print(recording.plan)
+    assert run.plan is not None
+    print(run.plan)
     if arguments.out:
-        recording.save(arguments.out)
-    return 0 if recording.plan.fits else 1
+        run.save(arguments.out)
+    return 0 if run.plan.fits else 1
 
 
 def _sweeps(given: list[str], words: Sequence[str]) -> dict[str, list[str]]:
@@ -104,18 +88,18 @@ def _sweeps(given: list[str], words: Sequence[str]) -> dict[str, list[str]]:
     return sweeps
 
 
-def _sweep(job: "Job", rank: int | None, sweeps: dict[str, list[str]]) -> int:
+def _sweep(spec: PlanSpec, template: Template, sweeps: dict[str, list[str]]) -> int:
     configurations = list(itertools.product(*sweeps.values()))
     plans: list[tuple[tuple[str, ...], Plan]] = []
     failures = []
     for done, values in enumerate(configurations):
         _progress(done, len(configurations))
-        words = list(job.script.arguments)
+        words = list(spec.script.arguments)
         for name, value in zip(sweeps, values, strict=True):
             words = [word.replace(f"{{{name}}}", value) for word in words]
-        script = dataclasses.replace(job.script, arguments=words)
+        script = dataclasses.replace(spec.script, arguments=words)
         try:
-            plan = planner.record(dataclasses.replace(job, script=script), rank, quiet=True).plan
+            plan = planner.record(dataclasses.replace(spec, script=script), template, None).plan
             assert plan is not None
             plans.append((values, plan))
         except PlanError as error:

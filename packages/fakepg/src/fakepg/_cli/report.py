@@ -4,10 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
-import fakepg
 from fakepg._cli.arguments import writable
-from fakepg._plan import result
-from fakepg._recording import summary, text
+from fakepg._model import recording, summary, text
 from fakepg._report.page import page
 from fakepg._report.trace import trace
 
@@ -20,18 +18,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    recording = fakepg.load(arguments.recording)
+    run = recording.read(arguments.recording)
     if arguments.html:
         path = writable("--html", arguments.html, recording=arguments.recording)
-        path.write_text(page(recording, Path(arguments.recording).name), encoding="utf-8")
+        path.write_text(page(run, Path(arguments.recording).name), encoding="utf-8")
     if arguments.trace:
         path = writable("--trace", arguments.trace, recording=arguments.recording)
-        path.write_text(trace(recording), encoding="utf-8")
+        path.write_text(trace(run), encoding="utf-8")
     if arguments.json:
-        report = {"job": recording._job, **summary.as_json(summary.rows(recording))}
-        plan = recording.plan and result.to_json(recording.plan)
-        print(json.dumps({**report, "plan": plan, "fault": recording._fault}, indent=2))
+        report = {"job": run.job, **summary.as_json(summary.rows(run)), **run.findings()}
+        print(json.dumps(report, indent=2))
     elif not (arguments.html or arguments.trace):
-        fault = "\n".join(text.plain(line, 500) for line in (recording._fault or "").splitlines())
-        print(*filter(None, (str(recording), recording.plan, fault)), sep="\n\n")
+        fault = "\n".join(text.plain(line, 500) for line in (run.fault or "").splitlines())
+        print(*filter(None, (str(run), run.plan, fault)), sep="\n\n")
     return 0

@@ -3,20 +3,24 @@
 import argparse
 import contextlib
 import os
-import pickle
 import re
 import signal
 import sys
+from pathlib import Path
 
 import torch
 
-import fakepg
-from fakepg import _torch
 from fakepg._cli.arguments import UsageError, add_cuda, add_flag, add_script, script_of
-from fakepg._cuda import emulation
+from fakepg._compat import internals
+from fakepg._device import emulation
 from fakepg._launch import survey
-from fakepg._recording.ranks import describe_ranks
-from fakepg._world.spec import Fault, Spec
+from fakepg._launch.job import Job
+from fakepg._launch.template import Template
+from fakepg._model.errors import WorldError
+from fakepg._model.ranks import describe_ranks
+from fakepg._model.recording import Run
+from fakepg._model.spool import Packed
+from fakepg._world.spec import Fault, WorldSpec
 
 # torchrun's flags that mean nothing on one machine with no network and no restarts.
 _IGNORED = (
@@ -61,9 +65,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    if os.name != "posix":
-        raise UsageError("world mode needs Linux. Mirror mode works here")
-    from fakepg._world import supervisor, template
+    from fakepg._world import supervisor  # No other command needs what this imports.
 
     per_node = _ranks_per_node(arguments.nproc_per_node)
     world_size = per_node * _count("--nnodes", arguments.nnodes.rpartition(":")[2])
@@ -72,47 +74,51 @@ def main(arguments: argparse.Namespace) -> int:
         os.environ["MASTER_PORT"] = arguments.master_port
     try:
         supervisor.check_room(world_size)
-        spec = Spec(
-            body=pickle.dumps(script),
-            world_size=world_size,
-            per_node=per_node,
-            provides_group=False,
-            semantics=arguments.semantics,
+        spec = WorldSpec(
+            job=Job(script, world_size, per_node, arguments.semantics, forks=False),
             faults=[_fault(each) for each in arguments.inject],
             shuffle=arguments.shuffle,
             timeout=arguments.timeout,
-            cuda=emulation.decide(arguments.cuda, script),
+            cuda=emulation.decide(arguments.cuda, lambda: survey.asks_for_cuda(script)),
             records=bool(arguments.out),
             shown_ranks=_shown(arguments, world_size, per_node),
         )
-    except (ValueError, fakepg.WorldError) as error:
+    except (ValueError, WorldError) as error:
         raise UsageError(error) from None
 
     emulation.print_banner(f"world mode, {describe_ranks(range(world_size))}", spec.cuda)
     fault = None
-    recording = fakepg.Recording() if arguments.out else None
-    preload = () if spec.cuda != "emulate" and survey.is_light(script) else _torch.HEAVY_MODULES
+    parts: list[Packed | None] = []
+    preload = () if spec.cuda != "emulate" and survey.is_light(script) else internals.HEAVY_MODULES
     try:
-        with contextlib.closing(template.Template.forked(preload)) as forked:
+        with contextlib.closing(Template.forked(preload)) as forked:
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            supervisor.run(spec, forked, recording)
+            supervisor.run(spec, forked, parts.extend if arguments.out else None)
     except KeyboardInterrupt:
         return 130
     except supervisor.RankRaised as failure:
         fault = f"Rank {failure.rank} raised:\n{failure.raised.text}".rstrip("\n")
         return 1
-    except fakepg.WorldError as error:
+    except WorldError as error:
         fault = f"{type(error).__name__}: {error}"
         return max(1, getattr(error, "exit_status", 0))
     finally:
         if fault:
             print(f"\n{fault}", file=sys.stderr)
-        if recording is not None and recording._job:
-            recording._fault = fault
-            recording.save(arguments.out)
-            if missing := recording._job["missing_ranks"]:
-                print(f"fakepg: the recording lacks {describe_ranks(missing)}", file=sys.stderr)
+        if parts:
+            _save(arguments.out, parts, fault)
     return 0
+
+
+def _save(path: Path, parts: list[Packed | None], fault: str | None) -> None:
+    missing = [rank for rank, part in enumerate(parts) if part is None]
+    job = {"mode": "world", "world_size": len(parts), "torch": torch.__version__}
+    run = Run(job={**job, "missing_ranks": missing}, fault=fault)
+    for part in filter(None, parts):
+        run.spool.extend(part)
+    run.save(path)
+    if missing:
+        print(f"fakepg: the recording lacks {describe_ranks(missing)}", file=sys.stderr)
 
 
 def _count(flag: str, value: str) -> int:

@@ -1,16 +1,15 @@
 """Runs a script or a module as `python` would."""
 
 import gc
+import importlib.machinery
+import importlib.util
 import os
 import runpy
 import sys
-import threading
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import TracebackType
-
-import fakepg
 
 
 @dataclass(frozen=True)
@@ -18,6 +17,18 @@ class Script:
     target: str
     arguments: Sequence[str]
     is_module: bool = False
+
+    def check(self) -> None:
+        """Raises ValueError if there is no such script or module."""
+        target, top = self.target, self.target.partition(".")[0]
+        if self.is_module:
+            found = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()])
+            if not top or not (found or top in sys.modules or importlib.util.find_spec(top)):
+                raise ValueError(
+                    f"there is no module {target!r} here or among the installed packages"
+                )
+        elif not os.path.exists(target):
+            raise ValueError(f"there is no script {target!r}. To run a module, put -m before it")
 
     def __call__(self) -> None:
         """Run it as `__main__`."""
@@ -39,15 +50,6 @@ def forget() -> None:
     gc.collect()
 
 
-def join_threads() -> None:
-    """Wait for the threads that are not daemons, after telling the idle workers of pools to end."""
-    for stop_workers in reversed(vars(threading)["_threading_atexits"]):
-        stop_workers()
-    this = threading.current_thread()
-    while others := [t for t in threading.enumerate() if not t.daemon and t is not this]:
-        others[0].join()
-
-
 def exit_status(stop: SystemExit) -> int:
     """The status that the interpreter would end with. Like it, this prints a message."""
     if stop.code is None or isinstance(stop.code, int):
@@ -58,7 +60,11 @@ def exit_status(stop: SystemExit) -> int:
 
 def own_traceback(error: BaseException) -> TracebackType | None:
     """The error's traceback, from the first frame that is not the launcher's."""
-    launcher = (os.path.dirname(fakepg.__file__) + os.sep, "<frozen runpy>", runpy.__file__)
+    launcher = (
+        os.path.dirname(os.path.dirname(__file__)) + os.sep,
+        "<frozen runpy>",
+        runpy.__file__,
+    )
     start: TracebackType | None = error.__traceback__
     while start and start.tb_frame.f_code.co_filename.startswith(launcher):
         start = start.tb_next

@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
-from fakepg import _torch
-from fakepg._launch.patching import Patch
+from fakepg._compat import internals
+from fakepg._compat.patching import Patch
 
 
 def _unless_sharded(real: Any) -> Any:
@@ -15,7 +15,9 @@ def _unless_sharded(real: Any) -> Any:
             return real(*args, **kwargs)
         except CheckpointException as error:
             # torch finds that the other ranks' parts are missing before it writes anything.
-            if "validate global plan" not in str(error):
+            if any(
+                stack[-1].name != internals.SAVE_FAILURE for _, stack in error.failures.values()
+            ):
                 raise
         print("fakepg: a sharded checkpoint was not written: one rank lacks it", file=sys.stderr)
         return Metadata({})
@@ -23,4 +25,6 @@ def _unless_sharded(real: Any) -> Any:
     return save
 
 
-PATCH = Patch(*_torch.SAVE_CHECKPOINT, _unless_sharded, "A job should run on past its checkpoints")
+PATCH = Patch(
+    *internals.SAVE_CHECKPOINT, _unless_sharded, "A job should run on past its checkpoints"
+)

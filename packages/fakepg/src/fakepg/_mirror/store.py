@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from fakepg import _torch
+from fakepg._compat import c10d
 
 
 class FakeStore(dist.Store):
@@ -32,7 +32,7 @@ class FakeStore(dist.Store):
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         for key in keys:
-            if not self._keys.check([key]) and not _torch.is_init_barrier_key(key):
+            if not self._keys.check([key]) and not c10d.is_init_barrier_key(key):
                 raise dist.DistStoreError(
                     f"the store has no key {key!r}, and in mirror mode no other rank runs to set "
                     "it. Run every rank in world mode (`fakepg run`, `fakepg.spawn`)"

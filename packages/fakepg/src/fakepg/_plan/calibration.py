@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from fakepg import _torch
+from fakepg._compat import c10d
 from fakepg._plan.cluster import FORMAT
 
 
@@ -58,7 +58,7 @@ def _link(groups: list[list[int]], device: torch.device, size: int) -> list[str]
     def gather(elements: int, count: int) -> float:
         whole = torch.ones(ranks * elements, device=device)
         part = whole[:elements].clone()
-        return _seconds(lambda: _torch.all_gather_single(whole, part, group=group), device, count)
+        return _seconds(lambda: c10d.all_gather_single(whole, part, group=group), device, count)
 
     small, large = gather(1, 50), gather(size // ranks, 3)
     bandwidth = 4 * (size // ranks) * (ranks - 1) / max(large - small, large / 2)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fakepg import _groups, _torch
-from fakepg._cuda import flex, gpu
-from fakepg._cuda.mode import CudaOnCpu
-from fakepg._launch.patching import Patch, by, giving
-from fakepg._plan import fused, private
+from fakepg._compat import dispatcher, internals
+from fakepg._compat.patching import Patch, by, giving
+from fakepg._device import flex, gpu
+from fakepg._device.mode import CudaOnCpu
+from fakepg._plan import fused
 from fakepg._plan.dispatch import Accounting
 from fakepg._plan.storage import Block, block_of
 
@@ -24,8 +24,8 @@ _READS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__, torch
 
 def blocks_of(tensor: Any) -> list[Block]:
     """That of a plain tensor, or of a DTensor's local part, if it has one."""
-    with private.no_function_modes():
-        local = private.local_part(tensor)
+    with dispatcher.no_function_modes():
+        local = dispatcher.local_part(tensor)
         block = block_of(local) if isinstance(local, torch.Tensor) else None
     return [block] if block else []
 
@@ -43,7 +43,7 @@ class Placing(CudaOnCpu):
     def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func is torch.Tensor.cpu:
             func, args = torch.Tensor.to, (args[0], "cpu")
-        if func is _torch.parse_to and (args[0] if args else kwargs.get("device")) == "cpu":
+        if func is internals.parse_to and (args[0] if args else kwargs.get("device")) == "cpu":
             return (_HOST, *func(*args, **kwargs)[1:])
         device = kwargs.get("device")
         if func is torch.Tensor.to:
@@ -52,7 +52,9 @@ class Placing(CudaOnCpu):
             is_on_gpu = any(block.gpu for block in blocks_of(args[0]))
             if device is not None and is_on_gpu == (device == "cpu") and len(args) < 5:
                 kwargs = {**kwargs, "copy": self._accounting.has_host}
-        elif device is None and func in private.FACTORIES and not private.has_default_device():
+        elif (
+            device is None and func in dispatcher.FACTORIES and not dispatcher.has_default_device()
+        ):
             device = "cpu"
         elif func in _READS and any(block.is_made_up for block in blocks_of(args[0])):
             self._note(f"{func.__name__.strip('_')}() gave stand-ins")
@@ -65,8 +67,8 @@ class Placing(CudaOnCpu):
             and not kwargs["inplace"]
         ):
             return torch.native_dropout(args[0], kwargs["p"], True)[0]  # Its mask is of bytes.
-        elif args and type(args[0]) is list and private.is_foreach_of_dtensors(func, args[0]):
-            return private.foreach_locally(func, args, kwargs)
+        elif args and type(args[0]) is list and dispatcher.is_foreach_of_dtensors(func, args[0]):
+            return dispatcher.foreach_locally(func, args, kwargs)
         if device is None:
             return func(*args, **kwargs)
         before, self._accounting.placing = self._accounting.placing, device != "cpu"
@@ -111,22 +113,7 @@ def _resize(storage: Any, block: Block, size: int) -> Any:
     return storage
 
 
-def _waiting(accounting: Accounting) -> Callable[[Any], Any]:
-    def replace(real: Any) -> Any:
-        def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-            done = real(work, *args, **kwargs)
-            if isinstance(work, _groups.native_core().Work):
-                accounting.wait_for(
-                    [b for tensor in work.get_future().value() for b in blocks_of(tensor)]
-                )
-            return done
-
-        return wait
-
-    return replace
-
-
-def patches(accounting: Accounting, note: Callable[[str], None]) -> list[Patch]:
+def patches(note: Callable[[str], None]) -> list[Patch]:
     saved: dict[str, Any] = {}
 
     def save(real: Any) -> Any:
@@ -135,7 +122,7 @@ def patches(accounting: Accounting, note: Callable[[str], None]) -> list[Patch]:
                 return real(obj, f, *args, **kwargs)  # Pickle itself saves to memory in this way.
             note("a checkpoint was not written")
             if isinstance(f, str | os.PathLike):
-                saved[os.path.abspath(f)] = private.tree_map(_on_host, obj)
+                saved[os.path.abspath(f)] = dispatcher.tree_map(_on_host, obj)
             return None
 
         return skip
@@ -164,8 +151,12 @@ def patches(accounting: Accounting, note: Callable[[str], None]) -> list[Patch]:
         Patch("torch.cpu", "Event", by(gpu.Event), streams),
         Patch("torch.cpu", "stream", by(gpu.on_stream), streams),
         Patch("torch.cpu", "current_stream", giving(lambda: gpu.present.stream), streams),
-        Patch("torch.distributed:Work", "wait", _waiting(accounting), "It ends a call's overlap"),
-        Patch("torch:UntypedStorage", "resize_", _of_storage(_resize), "FSDP frees parameters so"),
+        Patch(
+            "torch:UntypedStorage",
+            "resize_",
+            _of_storage(_resize),
+            "FSDP frees a parameter by resizing its storage to zero",
+        ),
         Patch(
             "torch:UntypedStorage",
             "size nbytes",
@@ -186,11 +177,13 @@ def patches(accounting: Accounting, note: Callable[[str], None]) -> list[Patch]:
         ),
         Patch(flex.MODULE, "create_block_mask", by(fused.create_block_mask), "The same"),
         Patch(
-            *private.FOREACH_DEVICES,
+            *dispatcher.FOREACH_DEVICES,
             giving(lambda: ["cpu"]),
             "On a GPU, optimizers default to foreach, which needs more memory",
         ),
-        Patch(*private.FSDP_CHUNKS, by(_Chunks), "It makes a tensor for every rank, and uses two"),
+        Patch(
+            *dispatcher.FSDP_CHUNKS, by(_Chunks), "It makes a tensor for every rank, and uses two"
+        ),
         Patch("torch", "compile", by(compile_), "A compiled kernel would touch the memory"),
         Patch("torch", "save", save, "A plan writes no checkpoint"),
         Patch("torch", "load", load, "A script may load what it has saved"),

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fakepg._model.text import plain
 from fakepg._plan import units
-from fakepg._recording.text import plain
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -3,19 +3,20 @@
 import collections
 from dataclasses import dataclass
 
-from fakepg._cuda.gpu import Gpu, Mark, Stream
+from fakepg._backend.listeners import Signature
+from fakepg._device.gpu import Gpu, Mark, Stream
+from fakepg._model import text
+from fakepg._model.op import Op
+from fakepg._model.rank_plan import Span, Traffic
 from fakepg._plan import network
 from fakepg._plan.cluster import Cluster
 from fakepg._plan.memory import Memory
-from fakepg._plan.result import Span, Traffic
-from fakepg._recording import observer, text
-from fakepg._recording.op import Op
 
 _MOST_SPANS = 20_000
 
 
 @dataclass(eq=False, slots=True)
-class Transfer:
+class TimedCall:
     op: Op
     issued: float
     start: float
@@ -41,10 +42,10 @@ class PlannedGpu(Gpu):
         self.cluster, self.name = cluster, f"NVIDIA {cluster.name.upper()} (planned)"
         capacity = cluster.gpu_memory - cluster.allowance_context
         self.accounts = Memory(capacity, lambda: self.main.mark.time)
-        self.transfers: list[Transfer] = []
+        self.transfers: list[TimedCall] = []
         self.steps = [Step(0.0, 0)]
         self._work: list[list[Span]] = [[]]  # Of the last two steps.
-        self._ops: dict[observer.Call, Op] = {}
+        self._ops: dict[Signature, Op] = {}
         self._placements: dict[int, network.Placement] = {}
         self._busy_until: dict[object, float] = collections.defaultdict(float)
 
@@ -73,10 +74,10 @@ class PlannedGpu(Gpu):
                 start, seconds = spans[-1].start, spans.pop().seconds + seconds
             spans.append(Span("compute", label, start, seconds))
 
-    def communicate(self, call: observer.Call) -> Mark:
+    def communicate(self, call: Signature) -> Mark:
         """Queue a call on its group's own stream. Returns its end."""
         if (op := self._ops.get(call)) is None:
-            op = self._ops[call] = observer.to_op(call)
+            op = self._ops[call] = call.op()
         if (placement := self._placements.get(call.group)) is None:
             placement = network.Placement.of(op.group.ranks, self.cluster)
             self._placements[call.group] = placement
@@ -90,7 +91,7 @@ class PlannedGpu(Gpu):
             )
         issued = self.stream.mark.time
         start = max(issued, self._busy_until[lane])
-        transfer = Transfer(
+        transfer = TimedCall(
             op, issued, start, network.seconds(op.kind, op.bytes, placement, self.cluster)
         )
         self.transfers.append(transfer)

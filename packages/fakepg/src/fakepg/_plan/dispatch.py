@@ -6,22 +6,19 @@ filled with a stand-in, so that the script can go on to compare and print it.
 """
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from fakepg import _groups, _torch
-from fakepg._plan import kernels, private
+from fakepg._compat import dispatcher as private
+from fakepg._compat import internals
+from fakepg._compat.dispatcher import Operator
+from fakepg._model.plan import PlanError
+from fakepg._plan import kernels
 from fakepg._plan.device import PlannedGpu
-from fakepg._plan.memory import ACTIVATIONS, COMMUNICATION, Tag
-from fakepg._plan.private import Operator
-from fakepg._plan.relay import Key, Relay
-from fakepg._plan.result import PlanError
+from fakepg._plan.memory import ACTIVATIONS, Tag
 from fakepg._plan.storage import Block, Void, attach, block_of
-from fakepg._recording import observer
-from fakepg._recording.op import Op
 
 # The most bytes that stay real, by (is on the GPU, is floating point).
 _MOST_REAL = {
@@ -58,24 +55,17 @@ class _Given(NamedTuple):
 
 
 class Accounting(private.TorchDispatchMode):
-    def __init__(
-        self, gpu: PlannedGpu, has_host: bool, note: Callable[[str], None], relay: Relay
-    ) -> None:
+    def __init__(self, gpu: PlannedGpu, has_host: bool, note: Callable[[str], None]) -> None:
         """Without `has_host`, every tensor counts as the GPU's."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self._relay = relay
         self.gpu, self.has_host, self._note = gpu, has_host, note
         self.placing: bool | None = None  # Whether the call under way asks for the GPU.
         self.module = self.label = ""
         self.is_on = True
         self._void = Void()
         self._outcomes: dict[object, _Outcome] = {}
-        self._calls: list[observer.Call] = []
         self._forward: list[Tag] = []  # Allocated since the last backward pass.
         self.last_pass = -1  # The number of the latest backward pass.
-
-    def hear(self, call: observer.Call) -> None:
-        self._calls.append(call)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -90,55 +80,14 @@ class Accounting(private.TorchDispatchMode):
             with private.entered(self):
                 return private.run_kernel(func, args, kwargs)
         with private.no_function_modes():
+            if way == "collective":  # The backend tells `Collectives` of it.
+                return func(*args, **kwargs)
             tensors: list[torch.Tensor] = []
             key = (func, _key(args, tensors), _key(tuple(kwargs.items()), tensors))
-            if way == "collective":
-                return self._collective(func, args, kwargs, tensors)
             device = kwargs.get("device") or (tensors[0].device if tensors else None)
             if device is not None and device.type == "meta":
                 return func(*args, **kwargs)
             return self._operator(func, args, kwargs, tensors, key)
-
-    def _collective(self, func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
-        blocks = [block_of(tensor) for tensor in tensors]
-        self.wait_for([block for block in blocks if block and block.on_ready])
-        skip = _groups.native_core().skip_values
-        skip(is_skipped := any(block and not block.is_real for block in blocks))
-        self._calls.clear()
-        try:
-            result = func(*args, **kwargs)
-        finally:
-            skip(False)
-        is_made_up = any(block and block.is_made_up for block in blocks)
-        for call in self._calls:
-            end = self.gpu.communicate(call)
-            for block in filter(None, blocks):
-                block.is_made_up = is_made_up
-                block.tag.mark(COMMUNICATION)
-            # The first argument has what the call writes.
-            for tensor in private.tree_leaves(args[0]) if call.received_bytes else ():
-                if isinstance(tensor, torch.Tensor):
-                    written = self.tracked(tensor)
-                    written.ready = end
-                    if written.is_real:
-                        _give_values(end.cause.op, func, tensor, is_skipped)
-            if tensors:
-                self._pass_on(end.cause.op, tensors[0])
-        return result
-
-    def _pass_on(self, op: Op, tensor: torch.Tensor) -> None:
-        block = self.tracked(tensor)
-        key = self._relay.pass_on(op, tensor, block.is_real and not block.is_made_up)
-        if key is not None and block.is_real:
-            # Weakly, or the storage would keep itself alive.
-            block.on_ready = functools.partial(self._fetch, key, weakref.ref(tensor))
-        elif op.kind == "recv":
-            block.is_made_up = True
-
-    def _fetch(self, key: Key, into: "weakref.ref[torch.Tensor]") -> bool:
-        tensor = into()
-        with private.no_function_modes(), private.no_dispatch_modes():
-            return tensor is not None and self._relay.fetch(key, tensor)
 
     def wait_for(self, blocks: list[Block | None]) -> None:
         """Make the current stream wait for the collectives that write these."""
@@ -203,7 +152,7 @@ class Accounting(private.TorchDispatchMode):
         return self._built(outcome.result, func, tensors, on_gpu)
 
     def _count(self, outcome: _Outcome) -> None:
-        now = _torch.graph_task_id()
+        now = internals.graph_task_id()
         if now != -1 and now != self.last_pass:  # What forward has kept for this pass.
             self.last_pass, self.label = now, "other"
             for tag in self._forward:
@@ -217,7 +166,7 @@ class Accounting(private.TorchDispatchMode):
 
     def _block(self, size: int, is_real: bool, is_made_up: bool, on_gpu: bool) -> Block:
         tag = Tag(self.module)
-        if _torch.graph_task_id() != -1:
+        if internals.graph_task_id() != -1:
             if torch.is_grad_enabled():
                 tag.mark(ACTIVATIONS)
         elif self.label != "other":
@@ -320,15 +269,6 @@ class Accounting(private.TorchDispatchMode):
             seconds,
             flops,
         )
-
-
-def _give_values(op: Op, operator: Operator, result: torch.Tensor, is_skipped: bool) -> None:
-    """The backend has left reductions as they are, and a skipped call's results unwritten."""
-    with torch.no_grad():
-        if is_skipped:
-            result.data.fill_(_stand_in(operator, result.dtype))
-        elif op.reduce_op == "SUM" and not (result.is_floating_point() or result.is_complex()):
-            result.data.copy_(result.long() * op.group.size)  # Jobs count ranks and tokens so.
 
 
 def _output(meta: torch.Tensor) -> _Output:

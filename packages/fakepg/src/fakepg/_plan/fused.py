@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask
 
-from fakepg._cuda.flex import Attend
+from fakepg._device.flex import Attend
 
 
 def rms_norm(

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
+from fakepg._compat.dispatcher import Operator
 from fakepg._plan.cluster import Cluster
-from fakepg._plan.private import Operator
 
 _FREE = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 # These never read what they write, or their first operand.

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from fakepg._model.rank_plan import KINDS, Holder, Sample
 from fakepg._plan.allocator import Allocator, Piece
-from fakepg._plan.result import KINDS, Holder, Sample
 
 PARAMETERS, GRADIENTS, STATE, COMMUNICATION, ACTIVATIONS, TEMPORARIES = range(len(KINDS))
 _MOST_SAMPLES = 600

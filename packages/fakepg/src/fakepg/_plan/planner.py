@@ -1,24 +1,24 @@
 """Plans a job: one rank, or one of each stage of its pipeline."""
 
+import contextlib
 import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
-import fakepg
-from fakepg._plan import pipeline
-from fakepg._plan.result import Plan, PlanError
+from fakepg._backend import groups
+from fakepg._compat import versions
+from fakepg._launch.script import Script
+from fakepg._launch.template import Template
+from fakepg._model.plan import Plan, PlanError
+from fakepg._model.recording import Run
+from fakepg._plan import cluster as clusters
+from fakepg._plan import pipeline, stages
+from fakepg._plan.spec import PlanSpec
 
-if TYPE_CHECKING:
-    from fakepg._plan.rank import Job
 
-MOST_STAGES = 64
-
-
+@versions.noted_on_errors()
 def plan(
     script: str | os.PathLike[str],
     args: Sequence[object] = (),
@@ -34,28 +34,40 @@ def plan(
     """
     if isinstance(args, str):
         raise TypeError(f"expected args to be a list, got {args!r}. Pass its .split()")
-    with tempfile.TemporaryDirectory() as folder:
-        out = os.path.join(folder, "plan.fakepg")
-        flags = {
-            "world-size": world_size,
-            "cluster": os.fspath(cluster),
-            "steps": steps,
-            "rank": rank,
-        }
-        command = [sys.executable, "-m", "fakepg", "plan", f"--out={out}"]
-        command += [f"--{name}={value}" for name, value in flags.items() if value is not None]
-        command += ["--", os.fspath(script), *map(str, args)]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        if not os.path.exists(out) or (found := fakepg.load(out).plan) is None:
-            raise PlanError(done.stderr.strip())
-        return found
+    spec = specify(Script(os.fspath(script), [*map(str, args)]), world_size, cluster, steps, rank)
+    with (
+        contextlib.closing(Template.started(stages.PRELOAD)) as template,
+        tempfile.TemporaryFile("w+", errors="replace") as output,
+    ):
+        try:
+            found = record(spec, template, output.fileno()).plan
+        except PlanError as error:
+            output.seek(0)  # A script that exits with an error has printed the reason.
+            raise PlanError(f"{output.read()}{error}") from None
+    assert found is not None
+    return found
 
 
-def record(job: "Job", rank: int | None, quiet: bool = False) -> "fakepg.Recording":
-    """A recording of the planned ranks, with its plan. This process must have run nothing."""
-    from fakepg._plan.stages import Stages
+def specify(
+    script: Script, world_size: int, cluster: str | os.PathLike[str], steps: int, rank: int | None
+) -> PlanSpec:
+    """Raises `PlanError` for all that can be told before anything runs."""
+    try:
+        world_size, steps = int(str(world_size)), int(str(steps))
+        groups.check_rank(int(str(rank or 0)), world_size)
+        if steps < 1:
+            raise ValueError(f"expected --steps of 1 or more, got {steps}")
+        script.check()
+        machines = clusters.load(cluster)
+    except (ValueError, OSError) as error:
+        raise PlanError(str(error)) from None
+    groups.core_for("planning", PlanError)
+    return PlanSpec(script, world_size, machines, steps, None if rank is None else int(rank))
 
-    found = Stages(job, MOST_STAGES if rank is None else 1, quiet).run(rank or 0)
+
+def record(spec: PlanSpec, template: Template, output: int | None) -> Run:
+    """The planned ranks' calls, with the plan."""
+    found = stages.run(spec, template, output)
     ranks, notes = list(found.values()), []
     if any(message.peer not in found for each in ranks for message in each.messages):
         notes.append("some of the ranks that send or receive here were not planned, nor waited for")
@@ -73,19 +85,19 @@ def record(job: "Job", rank: int | None, quiet: bool = False) -> "fakepg.Recordi
                 0.0, 1 - sum(each.plan.step_seconds for each in ranks) / len(ranks) / seconds
             )
     flops = sum(each.plan.flops for each in ranks) / len(ranks)
-    recording = fakepg.Recording()
-    recording._job = {"mode": "plan", "world_size": job.world_size, "torch": torch.__version__}
-    recording._plan = Plan(
-        cluster=job.cluster.name,
-        world_size=job.world_size,
+    whole = Plan(
+        cluster=spec.cluster.name,
+        world_size=spec.world_size,
         steps=ranks[0].steps,
-        capacity=round(job.cluster.gpu_memory),
+        capacity=round(spec.cluster.gpu_memory),
         step_seconds=seconds,
-        mfu=flops / (seconds * job.cluster.gpu_bfloat16) if seconds else 0.0,
+        mfu=flops / (seconds * spec.cluster.gpu_bfloat16) if seconds else 0.0,
         bubble=bubble,
         ranks=tuple(each.plan for each in ranks),
         notes=tuple(dict.fromkeys([*notes, *(note for each in ranks for note in each.notes)])),
     )
+    job = {"mode": "plan", "world_size": spec.world_size, "torch": torch.__version__}
+    run = Run(job=job, plan=whole)
     for each in ranks:
-        recording._spool.extend(*each.recorded)
-    return recording
+        run.spool.extend(each.recorded)
+    return run

@@ -1,55 +1,34 @@
-"""Plans one rank, in a process of its own."""
+"""A planned rank: mirror mode's peers, on a GPU that has a clock and no memory."""
 
 import contextlib
-import math
 import os
-import sys
-from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator
 
-import fakepg
-from fakepg import _groups
-from fakepg._cuda import emulation, gpu
-from fakepg._launch import patching
-from fakepg._launch.script import Script, exit_status, format_error
-from fakepg._mirror.launch import mirroring
-from fakepg._plan import calls, private
-from fakepg._plan.cluster import Cluster
+from fakepg._backend import sites
+from fakepg._backend.listeners import Recorder
+from fakepg._backend.options import Options
+from fakepg._compat import dispatcher, patching
+from fakepg._device import emulation, gpu
+from fakepg._launch import process, survey
+from fakepg._launch.link import Link
+from fakepg._launch.rank import run_rank
+from fakepg._launch.script import format_error
+from fakepg._mirror.peers import MirrorPeers
+from fakepg._model.rank_plan import RankPlan
+from fakepg._model.spool import Packed
+from fakepg._plan import calls
+from fakepg._plan.collectives import Collectives
 from fakepg._plan.device import PlannedGpu
 from fakepg._plan.dispatch import Accounting
 from fakepg._plan.pipeline import Message
 from fakepg._plan.relay import Relay
-from fakepg._plan.result import RankPlan
-from fakepg._plan.training import Enough, Training
-from fakepg._recording import observer, sites
+from fakepg._plan.spec import Planned, PlanSpec
+from fakepg._plan.training import Training
 
 _MOST_NOTES = 40
 
 
-@dataclass(frozen=True)
-class Job:
-    script: Script
-    world_size: int
-    cluster: Cluster
-    steps: int
-    has_host: bool
-    """Whether the script tells the host from the GPU."""
-
-
-@dataclass(frozen=True)
-class Planned:
-    plan: RankPlan
-    steps: int
-    step_ends: list[float]
-    messages: list[Message]
-    notes: list[str]
-    recorded: tuple[list[bytes], int]
-
-
-def plan_rank(job: Job, rank: int, connection: Connection) -> Planned | str:
-    """The result, or else why the script failed."""
-    if _groups.native_core() is None:
-        return "planning needs the C++ core. Run `fakepg doctor`\n"
+def main(spec: PlanSpec, rank: int, link: Link) -> None:
     notes: dict[str, None] = {}
 
     def note(what: str) -> None:
@@ -57,44 +36,47 @@ def plan_rank(job: Job, rank: int, connection: Connection) -> Planned | str:
         if len(notes) < _MOST_NOTES:
             notes[f"{source}: {what}" if source else what] = None
 
-    device = PlannedGpu(job.cluster)
-    accounting = Accounting(device, job.has_host, note, Relay(connection))
+    accounting = Accounting(PlannedGpu(spec.cluster), survey.asks_for_cuda(spec.script), note)
     os.register_at_fork(after_in_child=lambda: setattr(accounting, "is_on", False))
-    per_node = job.world_size
-    if job.world_size > job.cluster.node_gpus:
-        per_node = math.gcd(job.cluster.node_gpus, job.world_size)
-    with contextlib.ExitStack() as stack:
-        for context in (
-            # Values mean nothing here, and N times a stand-in would soon overflow.
-            mirroring(rank, job.world_size, per_node, fakepg.Options(reductions="identity")),
-            gpu.using(device),
-            emulation.emulating(
-                calls.Placing(accounting, note), lambda: private.entered(accounting)
-            ),
-            patching.applied(calls.patches(accounting, note)),
-            private.selecting_everything(),
-            Training(accounting, job.steps).watching(),
-            observer.listening(accounting.hear),
-        ):
-            stack.enter_context(context)
-        _groups.job.relays = True
-        recording = stack.enter_context(fakepg.record())
-        with accounting:
-            failure = _run(job.script)
-    if failure:
-        return failure
+    peers, recorder = MirrorPeers(rank, Options(), planned=True), Recorder()
+    listeners = (Collectives(accounting, Relay(link)), recorder)
+    outcome = run_rank(spec.job, peers, _device(accounting, spec.steps, note), listeners)
+    process.flush_files()
+    if outcome.error is not None:
+        link.send("failed", format_error(outcome.error))
+    elif outcome.status:
+        link.send("failed", f"the script exited with status {outcome.status}")
+    else:
+        link.send("planned", _result(rank, accounting.gpu, [*notes], recorder.spool.packed()))
 
+
+@contextlib.contextmanager
+def _device(accounting: Accounting, steps: int, note: Callable[[str], None]) -> Iterator[None]:
+    with (
+        gpu.using(accounting.gpu),
+        emulation.emulating(
+            calls.Placing(accounting, note), lambda: dispatcher.entered(accounting)
+        ),
+        patching.applied(calls.patches(note)),
+        dispatcher.selecting_everything(),
+        Training(accounting, steps).watching(),
+        accounting,
+    ):
+        yield
+
+
+def _result(rank: int, device: PlannedGpu, notes: list[str], recorded: Packed) -> Planned:
     if not (steps := len(device.steps) - 1):
-        notes["no optimizer made a step, so the whole script counts as one"] = None
+        notes.append("no optimizer made a step, so the whole script counts as one")
         device.end_step()
     elif steps == 1:
-        notes["the one step includes start-up, and has no optimizer state in its forward pass"] = (
-            None
+        notes.append(
+            "the one step includes start-up, and has no optimizer state in its forward pass"
         )
     step, traffic, timeline = device.last_step()
     plan = RankPlan(
         rank=rank,
-        allowance=round(job.cluster.gpu_memory - device.accounts.allocator.capacity),
+        allowance=round(device.cluster.gpu_memory - device.accounts.allocator.capacity),
         step_seconds=step.end - step.start,
         compute_seconds=step.compute,
         flops=step.flops,
@@ -112,22 +94,5 @@ def plan_rank(job: Job, rank: int, connection: Connection) -> Planned | str:
         for t in device.transfers
         if t.op.peer is not None
     ]
-    blocks, count = recording._spool.blocks()
     ends = [each.end for each in device.steps[:-1]]
-    return Planned(plan, steps, ends, messages, list(notes), (list(blocks), count))
-
-
-def _run(script: Script) -> str | None:
-    sites.start_below_here()
-    try:
-        script()
-    except Enough:
-        pass
-    except SystemExit as stop:
-        if status := exit_status(stop):
-            return f"the script exited with status {status}\n"
-    except Exception as error:
-        return format_error(error)
-    finally:
-        sys.stdout.flush()
-    return None
+    return Planned(plan, steps, ends, messages, notes, recorded)

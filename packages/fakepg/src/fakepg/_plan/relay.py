@@ -4,19 +4,19 @@ Stages tell each other their shapes in that way, and could not start on zeros.
 """
 
 import collections
-from multiprocessing.connection import Connection
 
 import torch
 
-from fakepg._mirror import objects
-from fakepg._recording.op import Op
+from fakepg._backend import objects
+from fakepg._launch.link import Link
+from fakepg._model.op import Op
 
 Key = tuple[int, int | None, str, int]  # The sender, the receiver if it is one, the group, a count.
 
 
 class Relay:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, link: Link) -> None:
+        self._link = link
         self._counts: collections.Counter[tuple[int, int | None, str]] = collections.Counter()
         self._peers: set[int] = set()
 
@@ -24,7 +24,7 @@ class Relay:
         """Hear of a call. If it should bring a true value, returns what to `fetch` that with."""
         if op.peer is not None and op.peer not in self._peers:
             self._peers.add(op.peer)
-            self._connection.send(("peer", op.peer))
+            self._link.send("peer", op.peer)
         source = op.root if op.kind == "broadcast" else op.peer if op.kind == "recv" else op.rank
         is_relayed = op.kind in ("send", "recv", "broadcast") and not tensor.is_floating_point()
         if source is None or not is_relayed:
@@ -34,13 +34,16 @@ class Relay:
         key = (*route, op.group.name, self._counts[(*route, op.group.name)])
         if source != op.rank:
             return key
-        self._connection.send(("post", key, tensor.numpy(force=True) if is_true else None))
+        self._link.send("post", key, tensor.numpy(force=True) if is_true else None)
         return None
 
     def fetch(self, key: Key, into: torch.Tensor) -> bool:
         """Waits for the sender to get that far. Returns whether it had a value to give."""
-        self._connection.send(("fetch", key))
-        if (values := self._connection.recv()) is None or values.size != into.numel():
+        self._link.send("fetch", key)
+        while (replies := self._link.receive()) == []:  # A long one takes several reads.
+            pass
+        values = replies[0][0] if replies else None
+        if values is None or values.size != into.numel():
             objects.refuse_in_object_call()
             return False
         into.numpy()[...] = values.reshape(into.shape)

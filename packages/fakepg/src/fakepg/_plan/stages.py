@@ -1,107 +1,79 @@
-"""Runs a fork for the first rank, and one for each rank that a running one exchanges with."""
+"""Launches the first planned rank, and each rank that a running one exchanges with."""
 
 import contextlib
-import multiprocessing
 import os
-import signal
-import sys
-from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from fakepg._launch.script import format_error
-from fakepg._plan.rank import Job, Planned, plan_rank
+from fakepg._compat import internals
+from fakepg._launch.launcher import Launcher, Process
+from fakepg._launch.output import Screen
+from fakepg._launch.template import Template
+from fakepg._model.plan import PlanError
 from fakepg._plan.relay import Key
-from fakepg._plan.result import PlanError
+from fakepg._plan.spec import Planned, PlanSpec
+
+MOST_STAGES = 64
+_ENTRY = "fakepg._plan.rank"  # It is slow to import, and only the template needs it.
+PRELOAD = (*internals.HEAVY_MODULES, _ENTRY)
 
 
-class Stages:
-    def __init__(self, job: Job, most: int, quiet: bool) -> None:
-        self._job, self._most, self._quiet = job, most, quiet
-        self._running: dict[int, tuple[Connection, int]] = {}
-        self._planned: dict[int, Planned] = {}
+def run(spec: PlanSpec, template: Template, output: int | None) -> dict[int, Planned]:
+    """The results by rank. What the first rank prints goes to the file `output`, or nowhere."""
+    with (
+        open(os.devnull, "wb") as nowhere,
+        contextlib.closing(_Stages(spec, template, nowhere.fileno())) as stages,
+    ):
+        stages.begin(_ENTRY, spec, dict(os.environ))
+        stages.add(spec.rank or 0, output)
+        while stages.running and not stages.failure:
+            stages.listen(1)
+            stages.answer()
+        stages.stop()
+    if stages.failure:
+        raise PlanError(stages.failure)
+    return dict(sorted(stages.planned.items()))
+
+
+class _Stages(Launcher[Process]):
+    process, error = Process, PlanError
+
+    def __init__(self, spec: PlanSpec, template: Template, nowhere: int) -> None:
+        super().__init__(template, Screen(spec.world_size, shown=()))
+        self.running: set[int] = set()
+        self.planned: dict[int, Planned] = {}
+        self.failure: str | None = None
+        self._most, self._nowhere = MOST_STAGES if spec.rank is None else 1, nowhere
         self._posted: dict[Key, Any] = {}
         self._waiting: dict[int, Key] = {}
 
-    def run(self, first: int) -> dict[int, Planned]:
-        try:
-            self._start(first)
-            while self._running:
-                ready = wait([connection for connection, _ in self._running.values()], 0.2)
-                for rank, (connection, process) in list(self._running.items()):
-                    # A script's own children may hold the pipe open after it has crashed.
-                    if connection in ready or _has_ended(process):
-                        self._hear(rank, connection)
-                self._answer()
-        finally:
-            for rank in list(self._running):
-                os.kill(self._running[rank][1], signal.SIGKILL)
-                self._reap(rank)
-        return dict(sorted(self._planned.items()))
+    def add(self, number: int, output: int | None = None) -> None:
+        started = {*self.running, *self.planned}
+        if number not in started and len(started) < self._most and not self.failure:
+            self.running.add(number)
+            self.start(range(number, number + 1), self._nowhere if output is None else output)
 
-    def _hear(self, rank: int, connection: Connection) -> None:
-        message = None
-        with contextlib.suppress(EOFError, ConnectionError):
-            message = connection.recv() if connection.poll() else None
-        match message:
-            case ("peer", peer):
-                started = {*self._running, *self._planned}
-                if peer not in started and len(started) < self._most:
-                    self._start(peer)
-            case ("post", key, values):
-                self._posted[key] = values
-            case ("fetch", key):
-                self._waiting[rank] = key
-            case ("done", Planned() as planned):
-                self._planned[rank] = planned
-                self._reap(rank)
-            case ("done", failure):
-                raise PlanError(f"rank {rank} failed:\n{failure}".rstrip())
-            case _:
-                raise PlanError(f"rank {rank} failed:\nit ended with status {self._reap(rank)}")
+    def heard(self, rank: Process, kind: str, *details: Any) -> None:
+        if kind == "peer":
+            self.add(*details)
+        elif kind == "post":
+            self._posted[details[0]] = details[1]
+        elif kind == "fetch":
+            (self._waiting[rank.number],) = details
+        elif kind == "planned":
+            (self.planned[rank.number],) = details
+            self.running.remove(rank.number)
+        else:
+            self.failure = self.failure or f"rank {rank.number} failed:\n{details[0]}".rstrip()
 
-    def _answer(self) -> None:
-        for rank, key in list(self._waiting.items()):
-            if key in self._posted or key[0] not in self._running:
-                self._running[rank][0].send(self._posted.get(key))
-                del self._waiting[rank]
-        if self._running and self._waiting.keys() == self._running.keys():
+    def exited(self, rank: Process, status: int) -> None:
+        if rank.number in self.running:
+            self.heard(rank, "failed", f"it ended with status {status}")
+
+    def answer(self) -> None:
+        for number, key in list(self._waiting.items()):
+            if key in self._posted or key[0] not in self.running:
+                self.send(self.ranks[number], self._posted.get(key))
+                del self._waiting[number]
+        if self.running and self._waiting.keys() == self.running and not self.failure:
             waits = ", ".join(f"rank {rank} for {key[0]}" for rank, key in self._waiting.items())
-            raise PlanError(f"the stages wait for each other: {waits}. `fakepg run` shows where")
-
-    def _start(self, rank: int) -> None:
-        ours, theirs = multiprocessing.Pipe()
-        sys.stdout.flush()
-        if (process := os.fork()) == 0:
-            try:
-                for connection in (ours, *(each for each, _ in self._running.values())):
-                    connection.close()
-                _serve(self._job, rank, self._quiet or bool(self._running), theirs)
-            finally:
-                os._exit(0)
-        theirs.close()
-        self._running[rank] = (ours, process)
-
-    def _reap(self, rank: int) -> int:
-        connection, process = self._running.pop(rank)
-        connection.close()
-        return os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
-
-
-def _has_ended(process: int) -> bool:
-    return os.waitid(os.P_PID, process, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
-
-
-def _serve(job: Job, rank: int, quiet: bool, connection: Connection) -> None:
-    # The report alone goes to standard output.
-    os.dup2(os.open(os.devnull, os.O_WRONLY) if quiet else 2, 1)
-    os.dup2(1, 2)
-    planner = os.getpid()
-    try:
-        result = plan_rank(job, rank, connection)
-    except Exception as error:
-        result = format_error(error)
-    if os.getpid() == planner:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # A DataLoader would report its workers' end.
-        for worker in multiprocessing.active_children():
-            worker.kill()
-        connection.send(("done", result))
+            self.failure = f"the stages wait for each other: {waits}. `fakepg run` shows where"

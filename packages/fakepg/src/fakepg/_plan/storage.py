@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 
-from fakepg._cuda.gpu import Mark
-from fakepg._plan import private
+from fakepg._backend.groups import native_core
+from fakepg._compat import linux
+from fakepg._device.gpu import Mark
 from fakepg._plan.allocator import Piece
 from fakepg._plan.device import PlannedGpu
 from fakepg._plan.memory import Tag
 
 _CPU = torch.device("cpu")
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 # Storages start at different addresses, since FSDP and others tell them apart by that.
 _SLACK = 2**28
 
@@ -82,12 +82,11 @@ class Void:
     def storage(self, size: int) -> Any:
         if size > self._size:
             self._grow(max(size + size // 2, 2**28))
-        return private.storage_at(self._address + next(self._offsets), _CPU, size)
+        return native_core().storage_without_memory(self._address + next(self._offsets), size)
 
     def _grow(self, size: int) -> None:
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
         try:
-            self._mappings.append(mmap.mmap(-1, size + _SLACK, flags=flags))
+            self._mappings.append(linux.address_space(size + _SLACK))
         except (OSError, OverflowError):
             raise MemoryError(
                 f"planning a tensor this large needs {size / 2**30:,.0f} GiB of address space, and "

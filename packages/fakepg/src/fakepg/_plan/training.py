@@ -11,17 +11,13 @@ from torch.nn.modules import module as modules
 from torch.nn.parameter import is_lazy
 from torch.optim import optimizer as optimizers
 
-from fakepg import _torch
-from fakepg._plan import private
+from fakepg._compat import dispatcher, internals
+from fakepg._launch.rank import Stop
 from fakepg._plan.calls import blocks_of
 from fakepg._plan.dispatch import Accounting
 from fakepg._plan.memory import GRADIENTS, PARAMETERS, STATE
 
 _MOST_PARTS = 4096  # Of one step. Past that, the script is taken to do nothing but step.
-
-
-class Enough(BaseException):
-    """Ends the script. Its own `except Exception` does not catch this."""
 
 
 class Training:
@@ -54,7 +50,7 @@ class Training:
         self._forwards += 1
         self._stack.append(self._names[module])
         self._accounting.module = self._stack[-1]
-        if _torch.graph_task_id() == -1:
+        if internals.graph_task_id() == -1:
             self._accounting.label = "forward"
 
     def _leave(self, module: nn.Module, args: object, output: object) -> None:
@@ -65,9 +61,9 @@ class Training:
     def _claim(self, module: nn.Module) -> None:
         """A module that runs is on the GPU, also if FSDP would have moved it there."""
         name = self._names[module]
-        for tensor in private.own_tensors(module):
-            with private.no_function_modes():
-                local = private.local_part(tensor)
+        for tensor in dispatcher.own_tensors(module):
+            with dispatcher.no_function_modes():
+                local = dispatcher.local_part(tensor)
                 if not (local.is_meta or is_lazy(local)) and local.layout is torch.strided:
                     self._accounting.tracked(local)  # A small one on the host has no block yet.
             for block in blocks_of(tensor):
@@ -88,14 +84,14 @@ class Training:
         for parameter in _parameters(optimizer):
             _mark(parameter, parameter, PARAMETERS)
             _mark_gradient(parameter)
-            for value in private.tree_leaves(optimizer.state.get(parameter, {})):
+            for value in dispatcher.tree_leaves(optimizer.state.get(parameter, {})):
                 _mark(value, parameter, STATE)
         if not self._depth:  # A subclass's step may call its base's.
             self._accounting.label = "other"
             if optimizer is self._first and self._is_a_new_step():
                 self._accounting.gpu.end_step()
                 if len(self._accounting.gpu.steps) > self._steps:
-                    raise Enough
+                    raise Stop
 
     def _is_a_new_step(self) -> bool:
         """ZeRO steps once for each part of the parameters, with no pass in between."""

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable, Iterable
 from html import escape
 
-from fakepg._plan.result import KINDS, Plan, RankPlan, Sample, Span
-from fakepg._plan.text import duration
-from fakepg._recording import text
+from fakepg._model import text
+from fakepg._model.plan import Plan
+from fakepg._model.rank_plan import KINDS, RankPlan, Sample, Span
+from fakepg._model.text import duration
 
 _WIDTH, _LEFT, _RIGHT = 1000, 150, 12
 _PLOT = _WIDTH - _LEFT - _RIGHT

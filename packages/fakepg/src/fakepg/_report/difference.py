@@ -3,19 +3,19 @@
 import collections
 import os
 
-from fakepg._plan.result import Plan
-from fakepg._plan.text import duration
-from fakepg._recording import summary, text
-from fakepg._recording.recording import Recording
+from fakepg._model import summary, text
+from fakepg._model.plan import Plan
+from fakepg._model.recording import Run
+from fakepg._model.text import duration
 
 Key = tuple[str, int, str, str, str, str]
 
 
-def _totals(recording: Recording) -> tuple[dict[Key, list[int]], dict[Key, str]]:
+def _totals(run: Run) -> tuple[dict[Key, list[int]], dict[Key, str]]:
     """A line is known by its file's name and its text, so moving it changes nothing."""
     totals: dict[Key, list[int]] = collections.defaultdict(lambda: [0, 0, 0])
     places = {}
-    for row in summary.rows(recording):
+    for row in summary.rows(run):
         file, code = (
             (os.path.basename(row.source.file), row.source.code) if row.source else ("", "")
         )
@@ -30,7 +30,7 @@ def _change(old: str, new: str) -> str:
     return old if old == new else f"{old} -> {new}"
 
 
-def communication(before: Recording, after: Recording) -> list[str]:
+def communication(before: Run, after: Run) -> list[str]:
     (old, old_places), (new, new_places) = _totals(before), _totals(after)
     rows = [["group", "size", "kind", "calls", "sent", "received", "line", ""]]
     for key, place in {**old_places, **new_places}.items():

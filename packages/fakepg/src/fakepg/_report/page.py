@@ -2,10 +2,10 @@
 
 from collections.abc import Container, Sequence
 
-from fakepg._plan import text as plan_text
-from fakepg._plan.result import Plan
-from fakepg._recording import summary, text
-from fakepg._recording.recording import Recording
+from fakepg._model import summary, text
+from fakepg._model.plan import Plan, stage_rows, step_line, verdict
+from fakepg._model.rank_plan import group_rows, holders, memory_rows, traffic_rows
+from fakepg._model.recording import Run
 from fakepg._report import charts, timeline
 from fakepg._report.charts import safe
 
@@ -56,32 +56,30 @@ def _tables(*tables: str) -> str:
 
 def _memory(plan: Plan) -> list[str]:
     worst = plan.worst
-    held = [[name, kind, text.size(size)] for name, kind, size in plan_text.holders(worst)[:9]]
-    stages = [_table(plan_text.stage_rows(plan), range(4))] * (len(plan.ranks) > 1)
+    held = [[name, kind, text.size(size)] for name, kind, size in holders(worst)[:9]]
+    stages = [_table(stage_rows(plan), range(4))] * (len(plan.ranks) > 1)
     return [
-        f'<div class="verdict{"" if plan.fits else " bad"}"><p><b>{safe(plan_text.verdict(plan))}'
-        f"</b></p><p>{safe(plan_text.step_line(plan))}</p></div>",
+        f'<div class="verdict{"" if plan.fits else " bad"}"><p><b>{safe(verdict(plan))}'
+        f"</b></p><p>{safe(step_line(plan))}</p></div>",
         f"<h2>Memory of rank {worst.rank:,}</h2>",
         charts.memory(plan, worst),
-        _tables(
-            _table(plan_text.memory_rows(worst), [1], False), _table(held, [2], False), *stages
-        ),
+        _tables(_table(memory_rows(worst), [1], False), _table(held, [2], False), *stages),
     ]
 
 
-def page(recording: Recording, title: str) -> str:
-    plan, job = recording.plan, recording._job
+def page(run: Run, title: str) -> str:
+    plan, job = run.plan, run.job
     facts = [f"{key.replace('_', ' ')}: {value}" for key, value in job.items() if value]
     parts = [f'<h1>{safe(title)}</h1><p class="soft">{safe(", ".join(facts))}</p>']
-    if recording._fault:
-        lines = "\n".join(map(safe, recording._fault.splitlines()))
+    if run.fault:
+        lines = "\n".join(map(safe, run.fault.splitlines()))
         parts.append(f'<pre class="verdict bad">{lines}</pre>')
     elif plan:
         parts += _memory(plan)
     else:
-        parts.append(f'<p class="verdict">{len(recording):,} calls. No fault was recorded.</p>')
+        parts.append(f'<p class="verdict">{run.spool.calls:,} calls. No fault was recorded.</p>')
 
-    ranks = timeline.by_rank(recording, MOST_CALLS)
+    ranks = timeline.by_rank(run, MOST_CALLS)
     shown = dict(list(ranks.items())[:MOST_RANKS])
     heading = (
         "Timeline of the last step"
@@ -92,10 +90,10 @@ def page(recording: Recording, title: str) -> str:
     parts += [f"<h2>{heading}</h2>", charts.timeline(shown, plan is not None)]
     if plan and (slowest := plan.slowest).traffic:
         parts.append(f"<h2>Communication of rank {slowest.rank:,}, in a step</h2>")
-        by_group = _table(plan_text.group_rows(slowest), (1, 2))
-        parts.append(_tables(by_group, _table(plan_text.traffic_rows(slowest), (2, 3, 4))))
+        by_group = _table(group_rows(slowest), (1, 2))
+        parts.append(_tables(by_group, _table(traffic_rows(slowest), (2, 3, 4))))
     parts.append("<h2>Traffic of the whole run, by group and line</h2>")
-    parts.append(_tables(_table(summary.cells(summary.rows(recording)), summary.FIGURES)))
+    parts.append(_tables(_table(summary.cells(summary.rows(run)), summary.FIGURES)))
     if plan and plan.notes:
         parts += ["<h2>Notes</h2>", *(f"<p>{safe(note)}</p>" for note in plan.notes)]
     return (

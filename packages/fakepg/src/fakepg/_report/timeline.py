@@ -2,18 +2,18 @@
 
 import collections
 
-from fakepg._plan.result import Span
-from fakepg._recording import text
-from fakepg._recording.recording import Recording
+from fakepg._model import text
+from fakepg._model.rank_plan import Span
+from fakepg._model.recording import Run
 
 
-def by_rank(recording: Recording, most_calls: int) -> dict[int, list[Span]]:
+def by_rank(run: Run, most_calls: int) -> dict[int, list[Span]]:
     """Without a plan, each rank's last `most_calls` calls, a second each."""
-    if recording.plan is not None:
-        return {rank.rank: list(rank.timeline) for rank in recording.plan.ranks}
+    if run.plan is not None:
+        return {rank.rank: list(rank.timeline) for rank in run.plan.ranks}
     counts: collections.Counter[int] = collections.Counter()
     spans: dict[int, collections.deque[Span]] = {}
-    for op in recording:
+    for op in run:
         name = f"{op.kind} {text.place(op.source, op.phase)}"
         own = spans.setdefault(op.rank, collections.deque(maxlen=most_calls))
         own.append(Span(str(op.group), name, counts[op.rank], 1))

@@ -4,17 +4,17 @@ import itertools
 import json
 from typing import Any
 
-from fakepg._plan.result import KINDS
-from fakepg._recording.recording import Recording
+from fakepg._model.rank_plan import KINDS
+from fakepg._model.recording import Run
 from fakepg._report import timeline
 
 MOST_CALLS = 100_000
 
 
-def trace(recording: Recording) -> str:
+def trace(run: Run) -> str:
     # Times are in microseconds. Without a plan, a call is shown as lasting one.
-    scale = 1 if recording.plan is None else 1e6
-    ranks = {each.rank: each for each in recording.plan.ranks} if recording.plan else {}
+    scale = 1 if run.plan is None else 1e6
+    ranks = {each.rank: each for each in run.plan.ranks} if run.plan else {}
     events: list[dict[str, Any]] = []
 
     numbers = itertools.count(1)  # Processes and threads share them, and Perfetto keeps 0.
@@ -22,7 +22,7 @@ def trace(recording: Recording) -> str:
     def name(what: str, value: str, **place: int) -> None:
         events.append({"ph": "M", "name": f"{what}_name", "args": {"name": value}, **place})
 
-    for rank, spans in timeline.by_rank(recording, MOST_CALLS).items():
+    for rank, spans in timeline.by_rank(run, MOST_CALLS).items():
         process, shift = next(numbers), 0.0
         name("process", f"rank {rank}", pid=process)
         if plan := ranks.get(rank):

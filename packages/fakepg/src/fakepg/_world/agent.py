@@ -6,28 +6,27 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from types import FrameType
 from typing import Any, NoReturn
 
-from fakepg._recording import sites
-from fakepg._world.journal import Journal
-from fakepg._world.link import Link
-from fakepg._world.spec import Fault
-from fakepg._world.statement import Statement, StoreWait, Thread
+from fakepg._backend import sites
+from fakepg._compat import cpython
+from fakepg._launch.link import Link
+from fakepg._model.spool import Packed, Spool
+from fakepg._world.call_log import CallLog
+from fakepg._world.snapshot import Snapshot, StoreWait, Thread
 
 
 class Agent:
-    def __init__(self, link: int, engine: Any, faults: Sequence[Fault], records: bool) -> None:
-        self.journal = Journal(engine, faults, records, self._die)
-        self._engine = engine
-        self._link = Link(link, blocking=True)
+    def __init__(self, link: Link, engine: Any, spool: Spool | None) -> None:
+        self.log = CallLog(engine)
+        self._engine, self._link, self._spool = engine, link, spool
         self._sending = threading.Lock()
         self._tickets = itertools.count()
         self._requests: dict[int, tuple[threading.Lock, list[Any]]] = {}
         self._store_waits: dict[int, tuple[str, tuple[str, ...]]] = {}  # By thread.
         self._process = os.getpid()
-        os.set_inheritable(link, False)
         self._thread = threading.Thread(target=self._answer, name="fakepg agent", daemon=True)
         self._thread.start()
 
@@ -69,37 +68,40 @@ class Agent:
                     answered.release()
                     continue
                 question: Any = {
-                    "statement": self.statement,
-                    "restless": self._restless,
-                    "recorded": self.journal.recorded,
+                    "snapshot": self.snapshot,
+                    "wakeful": self._wakeful,
+                    "recorded": self.recorded,
                 }[kind]
                 self.tell("answer", ticket, question(*rest))
 
-    def _die(self) -> NoReturn:
+    def die(self) -> NoReturn:
         sys.stdout.flush()
-        self.tell("dying", self.statement(), self.journal.recorded())
+        self.tell("killed", self.snapshot(), self.recorded())
         self._engine.halt()
         while True:
             os.kill(self._process, signal.SIGKILL)
 
-    def statement(self) -> Statement:
-        frames = vars(sys)["_current_frames"]()
-        return Statement(
-            pending=self.journal.pending(),
+    def recorded(self) -> Packed | None:
+        return self._spool.packed() if self._spool else None
+
+    def snapshot(self) -> Snapshot:
+        frames = cpython.frames_by_thread()
+        return Snapshot(
+            pending=self.log.pending(),
             store_waits=[
                 StoreWait(method, keys, sites.stack_of(frames.get(thread)))
                 for thread, (method, keys) in dict(self._store_waits).items()
             ],
             threads=[_describe(thread, frames) for thread in self._threads()],
-            histories=self.journal.histories(),
-            creations=list(self.journal.creations),
+            histories=self.log.histories(),
+            creations=list(self.log.creations),
         )
 
     def _threads(self) -> list[threading.Thread]:
         main = threading.main_thread()
         return [main, *(t for t in threading.enumerate() if t not in (main, self._thread))]
 
-    def _restless(self, idle: Collection[int]) -> list[Thread]:
+    def _wakeful(self, idle: Collection[int]) -> list[Thread]:
         """Those of the `idle` threads that could yet get this rank moving.
 
         An idle thread sleeps until a time or reads from outside, so in principle any could. But
@@ -107,17 +109,17 @@ class Agent:
         verdict. Where it is other ranks that this one waits for, a thread that runs none of the
         user's code and that Python would not wait for at exit is taken to be one of those.
         """
-        frames = vars(sys)["_current_frames"]()
+        frames = cpython.frames_by_thread()
         known = {thread.native_id: thread for thread in self._threads()}
         on_peers = self._waits_on_peers(frames[threading.main_thread().ident])
-        restless = []
+        wakeful = []
         for number in idle:
             thread = known.get(number)
             described = _describe(thread, frames) if thread else Thread("native", (), None)
             is_users = any(sites.owner(frame.file) == "user" for frame in described.stack)
             if not on_peers or is_users or (thread and not thread.daemon):
-                restless.append(described)
-        return restless
+                wakeful.append(described)
+        return wakeful
 
     def _waits_on_peers(self, main_frame: FrameType) -> bool:
         main = threading.main_thread()
@@ -127,13 +129,12 @@ class Agent:
             return True
         callers = [frame for frame, _ in traceback.walk_stack(main_frame)][:2]
         if callers[0].f_globals is not vars(threading):  # In C++, then: perhaps on a Future.
-            return any(pending.watched for pending in self.journal.pending())
+            return any(pending.watched for pending in self.log.pending())
         joins = any(frame.f_code.co_name == "join" for frame in callers)
         return joins and bool(waiting or self._store_waits)
 
 
 def _describe(thread: threading.Thread, frames: dict[int | None, FrameType]) -> Thread:
-    handled = vars(sys)["_current_exceptions"]().get(thread.ident)
-    error = handled[1] if isinstance(handled, tuple) else handled  # A tuple before Python 3.12.
+    error = cpython.handled_by(thread)
     handling = traceback.format_exception_only(error)[0].strip() if error else None
     return Thread(thread.name, sites.stack_of(frames.get(thread.ident)), handling)

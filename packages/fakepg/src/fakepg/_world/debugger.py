@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from fakepg._compat import cpython
 from fakepg._world.agent import Agent
 
 
@@ -38,6 +39,6 @@ def hook(agent: Agent) -> Callable[..., None]:
         if os.environ.get("PYTHONBREAKPOINT", "") not in ("", "pdb.set_trace"):
             sys.__breakpointhook__(*args, **kwargs)
         else:
-            _Debugger(agent).set_trace(sys._getframe(1))
+            _Debugger(agent).set_trace(cpython.frame_at(1))
 
     return breakpointhook

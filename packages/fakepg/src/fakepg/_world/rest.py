@@ -6,40 +6,40 @@ that was asleep both times, and did not run in between, was asleep at every inst
 looks; if all were, there is nobody left to wake one.
 """
 
-from typing import Any
-
-from fakepg._world.crew import Crew, Rank
-from fakepg._world.statement import Thread
+from fakepg._world.ranks import Rank, Ranks
+from fakepg._world.snapshot import Thread
 
 Threads = list[tuple[int, str, int]]
 """Each thread's id, state and number of switches. See `Thread` in csrc/world/system.h."""
 
 
-class Watch:
-    def __init__(self, crew: Crew, table: Any) -> None:
-        self.restless: dict[int, list[Thread]] = {}
+class RestDetector:
+    def __init__(self, launcher: Ranks) -> None:
+        self.wakeful: dict[int, list[Thread]] = {}
         """By rank, the threads that were all that kept the world from rest at the last look."""
         self.blind_looks = 0
         """How many looks in a row the system has refused."""
-        self._crew, self._table = crew, table
+        self._launcher = launcher
         self._last_busy = 0
         self._judged: dict[int, tuple[object, list[Thread]]] = {}
 
     def at_rest(self) -> bool:
-        self.restless = {}
+        self.wakeful = {}
         first = self._look()
         if first is None or not self._idle_threads_are_harmless(first):
             return False
-        return self._look() == first and self._crew.is_silent()
+        return self._look() == first and self._launcher.is_silent()
 
     def _look(self) -> dict[Rank, Threads] | None:
         """Every rank's threads, or None as soon as one is seen to be busy."""
         seen = {}
-        for rank in sorted(self._crew.living(), key=lambda rank: rank.number != self._last_busy):
-            threads = seen[rank] = self._table.threads(rank.number, rank.process)
+        for rank in sorted(
+            self._launcher.living(), key=lambda rank: rank.number != self._last_busy
+        ):
+            threads = seen[rank] = self._launcher.table.threads(rank.number, rank.pid)
             self.blind_looks = 0 if threads else self.blind_looks + 1
             busy = any(
-                state == "running" or (state == "idle" and id == rank.process and not rank.finished)
+                state == "running" or (state == "idle" and id == rank.pid and not rank.finished)
                 for id, state, _ in threads
             )
             if busy or not threads or rank.agent_thread is None:
@@ -56,13 +56,13 @@ class Watch:
             if not idle or rank.finished:
                 continue
             situation = situations[rank.number] = (idle, [t for t in others if t[1] != "idle"])
-            judged, restless = self._judged.get(rank.number, (None, []))
+            judged, wakeful = self._judged.get(rank.number, (None, []))
             if judged != situation:
                 questions[rank] = (idle,)
-            elif restless:
-                self.restless[rank.number] = restless
+            elif wakeful:
+                self.wakeful[rank.number] = wakeful
         if questions:
-            for number, restless in self._crew.ask("restless", questions, seconds=1).items():
-                self._judged[number] = (situations[number], restless)
-            self.restless = {}
-        return not questions and not self.restless
+            for number, wakeful in self._launcher.ask("wakeful", questions, seconds=1).items():
+                self._judged[number] = (situations[number], wakeful)
+            self.wakeful = {}
+        return not questions and not self.wakeful

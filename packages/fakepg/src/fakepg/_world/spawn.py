@@ -2,14 +2,16 @@
 
 import functools
 import operator
-import os
 import pickle
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from fakepg import _torch
-from fakepg._world.errors import WorldError
-from fakepg._world.spec import Fault, Semantics, Spec
+from fakepg._compat import internals, versions
+from fakepg._launch import pickling, raised, template
+from fakepg._launch.job import Job, Semantics
+from fakepg._world import rank, supervisor
+from fakepg._world.spec import Fault, WorldSpec
 
 Result = TypeVar("Result")
 
@@ -47,30 +49,34 @@ def spawn(
         faults=tuple(faults),
         shuffle=shuffle,
         timeout=timeout,
-        cuda="emulate" if cuda and not _torch.has_gpu() else "off",
+        cuda="emulate" if cuda and not internals.has_gpu() else "off",
     )
 
 
-def run_function(body: Callable[[], Any], world_size: int, **settings: Any) -> list[Any]:
-    """`settings` are fields of `Spec`."""
-    if os.name != "posix":
-        raise WorldError("world mode needs Linux. Mirror mode works here")
-    from fakepg._world import pickling, raised, supervisor, template
-
+@versions.noted_on_errors()
+def run_function(
+    body: Callable[[], Any],
+    world_size: int,
+    semantics: Semantics | None = None,
+    modules_by_value: Sequence[str] = (),
+    **settings: Any,
+) -> list[Any]:
+    """`settings` are fields of `WorldSpec`."""
     supervisor.check_room(world_size)
     world_size = operator.index(world_size)
     try:
-        pickled = pickling.dumps(body)
+        pickled = pickling.Pickled(pickling.dumps(body), modules_by_value)
     except Exception as error:
         raise TypeError(
             f"the function, its arguments or a variable that it uses cannot be pickled ({error}). "
             "Make that value inside the function"
         ) from error
-    spec = Spec(
-        body=pickled, world_size=world_size, per_node=world_size, provides_group=True, **settings
+    spec = WorldSpec(
+        job=Job(pickled, world_size, world_size, semantics), provides_group=True, **settings
     )
+    preload = [rank.__name__, *internals.HEAVY_MODULES, *({"pytest"} & sys.modules.keys())]
     try:
-        with template.borrowed() as borrowed:
+        with template.borrowed(preload) as borrowed:
             results = supervisor.run(spec, borrowed)
     except supervisor.RankRaised as failure:
         own = raised.unpack(failure.raised, failure.rank, world_size)

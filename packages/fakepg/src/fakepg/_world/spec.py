@@ -1,13 +1,12 @@
-"""What a world is to be."""
+"""What a world is to be: its job, and how that is run and watched."""
 
 import math
 import os
-import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-Semantics = Literal["gloo", "nccl"]
+from fakepg._launch.job import Job
 
 
 @dataclass(frozen=True)
@@ -33,17 +32,10 @@ class Fault:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spec:
-    body: bytes
-    """A pickled function of no arguments, which every rank calls."""
-    modules_by_value: Sequence[str] = ()
-    """Besides `__main__`, the modules whose classes are in that pickle whole."""
-    world_size: int
-    per_node: int
-    provides_group: bool
+class WorldSpec:
+    job: Job
+    provides_group: bool = False
     """Whether the default group is made before the body runs."""
-    semantics: Semantics | None = None
-    """None follows the backend that each group asks for."""
     faults: Sequence[Fault] = ()
     shuffle: int | None = None
     timeout: float | None = None
@@ -52,18 +44,12 @@ class Spec:
     shown_ranks: frozenset[int] | None = None
     real_backend: tuple[str, str] | None = None
     """A backend to use in place of fakepg, and its `init_method`."""
-
-    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
-    directory: str = field(default_factory=os.getcwd)
-    path: list[str] = field(default_factory=lambda: list(sys.path))
-    argv: list[str] = field(default_factory=lambda: list(sys.argv))
+    environment: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
 
     def __post_init__(self) -> None:
-        if self.semantics not in (None, "gloo", "nccl"):
-            raise ValueError(f"expected semantics to be 'gloo' or 'nccl', got {self.semantics!r}")
         for fault in self.faults:
-            if fault.rank not in range(self.world_size):
-                last = self.world_size - 1
+            if fault.rank not in range(self.job.world_size):
+                last = self.job.world_size - 1
                 raise ValueError(f"expected a fault on a rank from 0 to {last}, got {fault.rank!r}")
         if self.timeout is not None and not self.timeout > 0:
             raise ValueError(f"expected a timeout of more than 0 seconds, got {self.timeout}")

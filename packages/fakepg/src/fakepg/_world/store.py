@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from fakepg._world.statement import INIT
+from fakepg._world.snapshot import INIT
 
 Reply = Callable[[Any], None]
 
@@ -25,14 +25,14 @@ class Store:
         self._world_size = world_size
         self._keys = dist.HashStore()
         self._waiters: list[_Waiter] = []
-        self._roll_calls: dict[tuple[str, int], dict[int, tuple[int, Reply]]] = {}
+        self._inits: dict[tuple[str, int], dict[int, tuple[int, Reply]]] = {}
         self._jobs = 0
 
     def handle(
         self, caller: int, method: str, seconds: float, arguments: tuple[Any, ...], reply: Reply
     ) -> None:
         if method == INIT:
-            self._answer_roll(caller, *arguments, reply=reply)  # type: ignore[misc]
+            self._init(caller, *arguments, reply=reply)  # type: ignore[misc]
             return
         waiter = _Waiter(method, arguments, time.monotonic() + seconds if seconds else None, reply)
         if not self._serve(waiter):
@@ -65,20 +65,20 @@ class Store:
             self._waiters.remove(waiter)
             waiter.reply(dist.DistStoreError(f"wait timeout for the keys {waiter.arguments[0]}"))
 
-    def _answer_roll(self, caller: int, url: str, rank: int, size: int, reply: Reply) -> None:
+    def _init(self, caller: int, url: str, rank: int, size: int, reply: Reply) -> None:
         """Once `size` ranks have called init_process_group, tell each which ranks they are."""
-        roll = self._roll_calls.setdefault((url, size), {})
+        callers = self._inits.setdefault((url, size), {})
         if size > self._world_size:
             launched = f"{self._world_size} ranks were launched"
             reply(ValueError(f"{INIT}: world_size is {size}, but only {launched}"))
-        elif rank in roll:
-            both = f"ranks {roll[rank][0]} and {caller} of the launch both"
+        elif rank in callers:
+            both = f"ranks {callers[rank][0]} and {caller} of the launch both"
             reply(ValueError(f"{INIT}: {both} passed rank={rank}. Pass int(os.environ['RANK'])"))
         else:
-            roll[rank] = (caller, reply)
-        if len(roll) == size:
-            del self._roll_calls[url, size]
+            callers[rank] = (caller, reply)
+        if len(callers) == size:
+            del self._inits[url, size]
             self._jobs += 1
-            players = [roll[each][0] for each in range(size)]
-            for _, answer in roll.values():
-                answer((self._jobs, players))
+            world_ranks = [callers[each][0] for each in range(size)]
+            for _, answer in callers.values():
+                answer((self._jobs, world_ranks))

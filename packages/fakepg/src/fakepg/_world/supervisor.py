@@ -2,25 +2,25 @@
 
 import contextlib
 import os
-import pickle
 import random
+import signal
 import time
-from typing import Any
+from collections.abc import Callable
 
-import torch
-
-from fakepg import _core, _groups
-from fakepg._recording import text
-from fakepg._recording.recording import Recording
+from fakepg._backend import groups
+from fakepg._compat import linux
+from fakepg._launch.forkserver import raise_file_limit
+from fakepg._launch.raised import Raised
+from fakepg._launch.template import Template
+from fakepg._model import text
+from fakepg._model.errors import MismatchError, WorldError
+from fakepg._model.spool import Packed
 from fakepg._world import rank as rank_process
 from fakepg._world import verdict
-from fakepg._world.crew import Crew, Rank
-from fakepg._world.errors import MismatchError, WorldError
-from fakepg._world.raised import Raised
-from fakepg._world.rest import Watch
-from fakepg._world.spec import Spec
-from fakepg._world.template import Template, raise_file_limit
-from fakepg._world.verdict.witness import Witness
+from fakepg._world.ranks import Rank, Ranks
+from fakepg._world.rest import RestDetector
+from fakepg._world.spec import WorldSpec
+from fakepg._world.verdict.rank_view import RankView
 
 BYTES_PER_RANK = 12 * 2**20
 """What a forked rank takes before it allocates a tensor. See docs/benchmarks.md."""
@@ -38,21 +38,14 @@ class RankRaised(Exception):
 
 def check_room(world_size: int) -> None:
     """Refuse a world that this machine cannot hold."""
-    _groups.check_rank(0, world_size)
+    groups.check_rank(0, world_size)
     if rank_process.is_rank:
         raise WorldError(
             "a rank cannot start a world of its own. If spawn is called when a module is imported, "
             "move the call into a function: each rank imports the module that defines `fn`"
         )
-    native = _groups.native_core()
-    if not native:
-        raise WorldError(
-            f"world mode needs the C++ core, which is not in use because {_core.load().reason}. "
-            "Mirror mode works without it"
-        )
-    if not native.serves_worlds():
-        raise WorldError("world mode needs Linux. Mirror mode works here")
-    needed, available = world_size * BYTES_PER_RANK, native.available_memory()
+    native = groups.core_for("world mode", WorldError)
+    needed, available = world_size * BYTES_PER_RANK, linux.available_memory()
     advice = "Use fewer ranks, or play one with `fakepg mirror`"
     if needed > available:
         raise WorldError(
@@ -61,7 +54,7 @@ def check_room(world_size: int) -> None:
         )
     if world_size > native.MOST_RANKS:
         raise WorldError(f"a world has at most {native.MOST_RANKS:,} ranks. {advice}")
-    files = 3 * world_size + len(os.listdir("/dev/fd")) + 16
+    files = 3 * world_size + linux.open_files() + 16
     if files > (limit := raise_file_limit()):
         raise WorldError(
             f"{world_size:,} ranks need {files:,} open files, and the limit is {limit:,}. "
@@ -69,64 +62,46 @@ def check_room(world_size: int) -> None:
         )
 
 
-def run(spec: Spec, template: Template, recording: Recording | None = None) -> list[bytes]:
-    """Each rank's pickled result, empty where it has none. Raises `WorldError` or `RankRaised`."""
-    native = _groups.native_core()
-    with contextlib.ExitStack() as stack:
+def run(
+    spec: WorldSpec, template: Template, keep: Callable[[list[Packed | None]], None] | None = None
+) -> list[bytes]:
+    """Each rank's pickled result, empty where it has none. Raises `WorldError` or `RankRaised`.
 
-        def opened(descriptor: int) -> int:
-            stack.callback(os.close, descriptor)
-            return descriptor
-
+    However the world ends, `keep` is given each rank's recording, or None for one that is lost.
+    """
+    native, size = groups.native_core(), spec.job.world_size
+    with (
+        open(native.make_memory_file(native.Table.bytes_for(size)), "rb") as table,
+        contextlib.closing(Ranks(spec, template, native.Table(table.fileno(), size))) as launcher,
+    ):
+        # One thread a rank unless the user has chosen, as under torchrun.
+        environment = {**({"OMP_NUM_THREADS": "1"} if size > 1 else {}), **spec.environment}
+        launcher.begin(rank_process.__name__, spec, environment, table.fileno())
+        launcher.start(range(size))
         try:
-            stdin = opened(os.dup(0))
-        except OSError:
-            stdin = opened(os.open(os.devnull, os.O_RDONLY))
-        table_file = opened(native.make_memory_file(native.Table.bytes_for(spec.world_size)))
-        table = native.Table(table_file, spec.world_size)
-        spec_file = opened(native.make_memory_file(0))
-        with open(spec_file, "wb", closefd=False) as file:
-            pickle.dump(spec, file)
-            file.seek(0)
-
-        crew = stack.enter_context(contextlib.closing(Crew(spec, template, table)))
-        template.begin([spec_file, table_file, stdin])
-        try:
-            fault = _Supervisor(spec, crew, table).watch_over()
+            fault = _Supervisor(spec, launcher).run()
         finally:
-            if recording is not None:
-                _collect(crew, spec, recording)
-        crew.disband()
-    results = [crew.ranks[number].result for number in sorted(crew.ranks)]
-    del crew, table  # A traceback that held them would keep the shared memory mapped.
+            if keep:
+                keep(_recordings(launcher, size))
+        launcher.stop()
     if fault:
         raise fault
-    return results
+    return [launcher.ranks[number].result for number in sorted(launcher.ranks)]
 
 
-def _collect(crew: Crew, spec: Spec, recording: Recording) -> None:
+def _recordings(launcher: Ranks, size: int) -> list[Packed | None]:
+    found = {}
     with contextlib.suppress(WorldError):
-        unfinished: dict[Rank, tuple[()]] = {r: () for r in crew.living() if r.recorded is None}
-        for number, recorded in crew.ask("recorded", unfinished, seconds=2).items():
-            crew.ranks[number].recorded = recorded
-    missing = []
-    for number in range(spec.world_size):
-        if number in crew.ranks and (recorded := crew.ranks[number].recorded):
-            recording._spool.extend(*recorded)
-        else:
-            missing.append(number)
-    recording._job = {
-        "mode": "world",
-        "world_size": spec.world_size,
-        "torch": torch.__version__,
-        "missing_ranks": missing,
-    }
+        unfinished: dict[Rank, tuple[()]] = {r: () for r in launcher.living() if r.recorded is None}
+        found = launcher.ask("recorded", unfinished, seconds=2)
+    found |= {number: rank.recorded for number, rank in launcher.ranks.items() if rank.recorded}
+    return [found.get(number) for number in range(size)]
 
 
 class _Supervisor:
-    def __init__(self, spec: Spec, crew: Crew, table: Any) -> None:
-        self._spec, self._crew, self._table = spec, crew, table
-        self._watch = Watch(crew, table)
+    def __init__(self, spec: WorldSpec, launcher: Ranks) -> None:
+        self._spec, self._launcher, self._size = spec, launcher, spec.job.world_size
+        self._rest = RestDetector(launcher)
         self._shuffle = random.Random(spec.shuffle)
         self._interval = 0.01 if spec.shuffle is None else 0.001
         self._deadline = time.monotonic() + (spec.timeout or float("inf"))
@@ -137,24 +112,26 @@ class _Supervisor:
     def _moved(self, now: float, progress: object) -> None:
         self._progress, self._still_since = progress, now
         self._next_inquiry = _GRACE
-        self._nudged: set[int] = set()
+        self._released: set[int] = set()
 
-    def watch_over(self) -> Exception | None:
-        crew, looked = self._crew, time.monotonic()
+    def run(self) -> Exception | None:
+        launcher, looked = self._launcher, time.monotonic()
         while True:
-            crew.listen(self._interval)
-            activity, disputes = self._table.counts()
-            if crew.failed:
-                return self._failure(crew.failed)
-            if crew.endings == self._spec.world_size:
-                return verdict.mismatch(self._witnesses()) if disputes else None
+            launcher.listen(self._interval)
+            activity, disputes = self._launcher.table.counts()
+            if launcher.failed:
+                return self._failure(launcher.failed)
+            if launcher.endings == self._size:
+                return verdict.mismatch(self._views()) if disputes else None
             now = time.monotonic()
             if now - looked < self._interval:
                 continue
-            if crew.screen.debugged is not None or not crew.ranks:  # Neither is the job's time.
+            if (
+                launcher.screen.debugged is not None or not launcher.ranks
+            ):  # Neither is the job's time.
                 self._deadline += now - looked
             looked = now
-            crew.store.expire(now)
+            launcher.store.expire(now)
             if now > self._deadline:
                 return self._timed_out()
             if disputes:
@@ -164,111 +141,117 @@ class _Supervisor:
                     self._disputed_since = None
                     if fault := self._judge(at_rest=False):
                         return fault
-            if self._progress != (activity, crew.events):
-                self._moved(now, (activity, crew.events))
-            elif len(crew.ranks) == self._spec.world_size and not self._spec.real_backend:
+            if self._progress != (activity, launcher.events):
+                self._moved(now, (activity, launcher.events))
+            elif len(launcher.ranks) == self._size and not self._spec.real_backend:
                 if fault := self._while_still(now - self._still_since, bool(disputes)):
                     return fault
                 looked = time.monotonic()
 
     def _while_still(self, seconds: float, disputed: bool) -> Exception | None:
         """No rank has made a call for that long."""
-        if self._watch.at_rest():
-            if self._progress != (self._table.counts()[0], self._crew.events):
+        if self._rest.at_rest():
+            if self._progress != (self._launcher.table.counts()[0], self._launcher.events):
                 return None
             # A timeout that is due must not hide a mismatch.
             if disputed and isinstance(fault := self._judge(at_rest=True), MismatchError):
                 return fault
-            if not (self._nudge() or self._expire()):
+            if not (self._release() or self._expire()):
                 return self._judge(at_rest=True)
         elif seconds > self._next_inquiry:
             self._next_inquiry += min(seconds, _SUSPICIOUS)
             # What is held back until rest must not wait for ever on a rank that polls.
             if self._spec.shuffle is not None or seconds > _SUSPICIOUS / 2:
-                self._nudged.clear()
-                self._nudge(everyone=True)
+                self._released.clear()
+                self._release(everyone=True)
             self._warn(seconds)
-            if self._crew.endings:
+            if self._launcher.endings:
                 return self._judge(at_rest=False)
         return None
 
-    def _nudge(self, everyone: bool = False) -> bool:
+    def _release(self, everyone: bool = False) -> bool:
         """Let go of what ranks hold back until the world is at rest. False if there is nothing."""
-        numbers = sorted(rank.number for rank in self._crew.living())
-        wanting = [n for n in numbers if n not in self._nudged and self._table.desk(n)[0]]
+        numbers = sorted(rank.number for rank in self._launcher.living())
+        wanting = [
+            n for n in numbers if n not in self._released and self._launcher.table.slot(n)[0]
+        ]
         if wanting and self._spec.shuffle is not None and not everyone:
             wanting = [self._shuffle.choice(wanting)]  # One at a time, or they would race.
         for number in wanting:
-            self._nudged.add(number)
-            self._table.nudge(number, False)
+            self._released.add(number)
+            self._launcher.table.release(number, False)
         return bool(wanting)
 
     def _expire(self) -> bool:
         """Nothing can happen before the earliest timeout, so let that happen now."""
-        deadlines = [(self._table.desk(r.number)[1], r.number) for r in self._crew.living()]
-        deadlines.append((self._crew.store.deadline() or 0, -1))
+        deadlines = [
+            (self._launcher.table.slot(r.number)[1], r.number) for r in self._launcher.living()
+        ]
+        deadlines.append((self._launcher.store.deadline() or 0, -1))
         earliest, number = min((each for each in deadlines if each[0]), default=(None, -1))
         if number >= 0:
-            self._table.nudge(number, True)
+            self._launcher.table.release(number, True)
         elif earliest:
-            self._crew.store.expire(earliest)
+            self._launcher.store.expire(earliest)
         return earliest is not None
 
     def _judge(self, at_rest: bool) -> Exception | None:
-        witnesses = self._witnesses(seconds=10 if at_rest else 1)
-        if self._crew.failed:
-            return self._failure(self._crew.failed)
-        return verdict.decide(witnesses, at_rest)
+        views = self._views(seconds=10 if at_rest else 1)
+        if self._launcher.failed:
+            return self._failure(self._launcher.failed)
+        return verdict.decide(views, at_rest)
 
-    def _witnesses(self, seconds: float = 1) -> list[Witness]:
-        crew = self._crew
+    def _views(self, seconds: float = 1) -> list[RankView]:
+        launcher = self._launcher
         # Taken first: a rank that ends while we ask may have made the call that others wait for.
-        ended = {number: rank.exit_status or 0 for number, rank in crew.ranks.items() if rank.ended}
-        statements = crew.ask("statement", dict.fromkeys(crew.living(), ()), seconds)
+        ended = {
+            number: rank.exit_status or 0 for number, rank in launcher.ranks.items() if rank.ended
+        }
+        snapshots = launcher.ask("snapshot", dict.fromkeys(launcher.living(), ()), seconds)
         return [
-            Witness(
+            RankView(
                 number,
-                statements.get(number) or (rank.last_statement if rank else None),
+                snapshots.get(number) or (rank.last_snapshot if rank else None),
                 ended.get(number),
-                on_purpose=bool(rank and rank.dying),
-                missing_keys=crew.store.missing,
+                on_purpose=bool(rank and rank.killed),
+                missing_keys=launcher.store.missing,
             )
-            for number in range(self._spec.world_size)
-            for rank in [crew.ranks.get(number)]
+            for number in range(self._size)
+            for rank in [launcher.ranks.get(number)]
         ]
 
     def _failure(self, rank: Rank) -> Exception:
-        killed = [each.number for each in self._crew.ranks.values() if each.dying]
-        if rank.raised and not (killed and "was killed on purpose" in rank.raised.summary):
+        killed = [each.number for each in self._launcher.ranks.values() if each.killed]
+        if rank.raised and not (killed and rank.deserted):
             return RankRaised(rank.number, rank.raised)
         if rank.raised:
-            return verdict.uncaught_kill(self._witnesses(), killed, rank.number, rank.raised)
-        self._crew.listen(0.05)  # Long enough for most ranks to reach the call that needs it.
-        witnesses = self._witnesses()
-        return verdict.crash(witnesses, rank.number, rank.exit_status or 0)
+            return verdict.uncaught_kill(self._views(), killed, rank.number, rank.raised)
+        self._launcher.listen(0.05)  # Long enough for most ranks to reach the call that needs it.
+        views = self._views()
+        return verdict.crash(views, rank.number, rank.exit_status or 0)
 
     def _timed_out(self) -> WorldError:
-        witnesses = self._witnesses()
-        for witness in witnesses:
-            rank = self._crew.ranks.get(witness.rank)
-            if witness.statement is None and rank and rank.alive and rank.agent_thread:
+        views = self._views()
+        for view in views:
+            rank = self._launcher.ranks.get(view.rank)
+            if view.snapshot is None and rank and rank.alive and rank.agent_thread:
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(rank.process, rank_process.DUMP_STACKS)
-                self._crew.listen(0.2)
-        return verdict.timeout(witnesses, self._spec.timeout or 0)
+                    os.kill(rank.pid, signal.SIGUSR2)
+                self._launcher.listen(0.2)
+        return verdict.timeout(views, self._spec.timeout or 0)
 
     def _warn(self, seconds: float) -> None:
-        if self._watch.blind_looks > 50:
+        if self._rest.blind_looks > 50:
             topic = "blind"
             message = (
                 "this system does not show what threads wait for (/proc/PID/task/*/syscall), so a "
                 "deadlock will not be noticed. A timeout still shows every rank's stack"
             )
-        elif self._watch.restless and seconds > _SUSPICIOUS and "restless" not in self._noticed:
-            topic = "restless"
-            message = verdict.suspicion(self._witnesses(), self._watch.restless)
+        elif self._rest.wakeful and seconds > _SUSPICIOUS and "wakeful" not in self._noticed:
+            topic = "wakeful"
+            message = verdict.suspicion(self._views(), self._rest.wakeful)
         else:
             return
         if topic not in self._noticed:
             self._noticed.add(topic)
-            self._crew.screen.notice(message)
+            self._launcher.screen.notice(message)

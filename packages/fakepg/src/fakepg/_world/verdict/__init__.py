@@ -1,32 +1,30 @@
-"""From the ranks' statements to an error that explains them."""
+"""From the ranks' snapshots to an error that explains them."""
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from fakepg._recording.op import Op
-from fakepg._world.errors import DeadlockError, DesertionError, MismatchError, WorldError
-from fakepg._world.raised import Raised
-from fakepg._world.statement import NEW_GROUP, Pending, Thread
-from fakepg._world.verdict import advice, dispute, layout, parting
-from fakepg._world.verdict.witness import Witness
+from fakepg._launch.raised import Raised
+from fakepg._model.errors import DeadlockError, DesertionError, MismatchError, WorldError
+from fakepg._model.op import Op
+from fakepg._world.snapshot import NEW_GROUP, Pending, Thread
+from fakepg._world.verdict import advice, fields, layout, parting
+from fakepg._world.verdict.rank_view import RankView
 
-Witnesses = Sequence[Witness]
+Views = Sequence[RankView]
 
 
-def decide(witnesses: Witnesses, at_rest: bool) -> WorldError | None:
+def decide(views: Views, at_rest: bool) -> WorldError | None:
     """The fault, if one is certain. A deadlock is certain only in a world at rest."""
-    witnesses = [dataclasses.replace(witness, at_rest=at_rest) for witness in witnesses]
-    return (
-        mismatch(witnesses) or _desertion(witnesses) or (_deadlock(witnesses) if at_rest else None)
-    )
+    views = [dataclasses.replace(view, at_rest=at_rest) for view in views]
+    return mismatch(views) or _desertion(views) or (_deadlock(views) if at_rest else None)
 
 
-def mismatch(witnesses: Witnesses) -> MismatchError | None:
+def mismatch(views: Views) -> MismatchError | None:
     meetings: dict[int, list[tuple[int, Pending]]] = {}
-    for witness in witnesses:
-        for call in witness.pending:
-            meetings.setdefault(call.meeting, []).append((witness.rank, call))
+    for view in views:
+        for call in view.pending:
+            meetings.setdefault(call.meeting, []).append((view.rank, call))
     # A rank that was too busy to answer may hold the other side.
     disputes = (
         calls
@@ -39,64 +37,64 @@ def mismatch(witnesses: Witnesses) -> MismatchError | None:
 
     ops = {rank: call.op for rank, call in met}
     first = met[0][1]
-    group, field = first.op.group, dispute.differing_field(dict(enumerate(c.op for _, c in met)))
-    entries = {r: layout.call(op, False, dispute.detail(op, field)) for r, op in ops.items()}
+    group, field = first.op.group, fields.differing_field(dict(enumerate(c.op for _, c in met)))
+    entries = {r: layout.call(op, False, fields.detail(op, field)) for r, op in ops.items()}
     if first.op.kind in ("send", "recv"):
         number, parted = None, None
         headline = f"a send and its receive disagree on the {field}, on {layout.name(group)}"
         closing = advice.BY_FIELD["tag"] if field == "tag" else advice.SAME_BUFFER
     else:
         number = first.turn
-        parted = parting.find(witnesses, group, number)
+        parted = parting.find(views, group, number)
         headline = (
             f"ranks disagree on the {field} of call {number} of {layout.name(group)} "
             f"({group.size} ranks)"
         )
         closing = advice.BY_FIELD[field]
         if field == "splits":
-            closing = f"{dispute.wrong_split(ops) or ''} {closing}".strip()
+            closing = f"{fields.wrong_split(ops) or ''} {closing}".strip()
         if len(ops) < group.size:
-            entries |= {rank: layout.activity(witnesses[rank]) for rank in first.needs}
+            entries |= {rank: layout.activity(views[rank]) for rank in first.needs}
     # Different lines that make the same kind of call may be meant, so say both things.
     closings = [closing] * (not parted or (field != "kind" and not parted.before_the_fault))
     if {op.phase for op in ops.values()} == {"backward", None}:
         closings.append(advice.UNEVEN_INPUTS)
     report = layout.report(
         headline,
-        layout.rows(entries, len(witnesses)),
-        advice.about_exceptions(witnesses),
-        *_about(parted, witnesses),
+        layout.rows(entries, len(views)),
+        advice.about_exceptions(views),
+        *_about(parted, views),
         *closings,
     )
-    fields = _fields(witnesses, parted)
-    return MismatchError(report, group=group, field=field, call=number, ops=ops, **fields)
+    common = _common(views, parted)
+    return MismatchError(report, group=group, field=field, call=number, ops=ops, **common)
 
 
-def _desertion(witnesses: Witnesses) -> DesertionError | None:
-    ended = {witness.rank for witness in witnesses if witness.ended}
+def _desertion(views: Views) -> DesertionError | None:
+    ended = {view.rank for view in views if view.ended}
     deserters: set[int] = set()
     op: Op | None = None
-    for witness in witnesses:
-        for call in witness.blockers:
+    for view in views:
+        for call in view.blockers:
             gone = ended.intersection(call.needs)
             any_will_do = call.op.kind == "recv" and len(gone) < len(call.needs)
-            if gone and not any_will_do and (call.status == "gathering" or witness.at_rest):
+            if gone and not any_will_do and (call.status == "gathering" or view.at_rest):
                 deserters |= gone
                 op = op or call.op
-        if witness.in_init and witness.at_rest:
-            deserters |= {rank for rank in ended if not witnesses[rank].on_purpose}
+        if view.in_init and view.at_rest:
+            deserters |= {rank for rank in ended if not views[rank].on_purpose}
     if not deserters:
         return None
 
-    first = witnesses[min(deserters)]
-    needy = layout.ranks(w.rank for w in witnesses if w.state().status == "waiting")
-    ending = first.ending.replace("was ", "were ") if len(deserters) > 1 else first.ending
+    first = views[min(deserters)]
+    needy = layout.ranks(v.rank for v in views if v.state().status == "waiting")
+    ending = first.ending("were" if len(deserters) > 1 else "was")
     wait = "wait" if needy.startswith("ranks") else "waits"
     headline = f"{layout.ranks(deserters)} {ending} while {needy} still {wait} for "
     headline += "them" if len(deserters) > 1 else "it"
 
-    known = advice.about_waits(witnesses)
-    parted = None if known else _parting_at(witnesses, op)
+    known = advice.about_waits(views)
+    parted = None if known else _parting_at(views, op)
     closing = known
     if op and op.phase == "backward" and not known:
         closing = advice.UNEVEN_INPUTS
@@ -105,100 +103,100 @@ def _desertion(witnesses: Witnesses) -> DesertionError | None:
         closing = advice.PAIRED_CALLS if paired else f"{advice.SAME_CALLS}."
     report = layout.report(
         headline,
-        _activities(witnesses),
-        advice.about_exceptions(witnesses),
-        *_about(parted, witnesses),
+        _activities(views),
+        advice.about_exceptions(views),
+        *_about(parted, views),
         closing,
     )
     return DesertionError(
         report,
         deserters=tuple(sorted(deserters)),
         exit_status=first.exit_status,
-        **_fields(witnesses, parted),
+        **_common(views, parted),
     )
 
 
-def _deadlock(witnesses: Witnesses) -> DeadlockError | None:
-    if not any(witness.blockers or witness.store_wait for witness in witnesses):
+def _deadlock(views: Views) -> DeadlockError | None:
+    if not any(view.blockers or view.store_wait for view in views):
         return None  # They wait for something else, such as a signal.
-    ring = _find_cycle(witnesses)
-    known = advice.about_waits(witnesses)
-    ops = [call.op for witness in witnesses for call in witness.blockers]
-    parted = _parting_at(witnesses, next((op for op in ops if _is_collective(op)), None))
+    ring = _find_cycle(views)
+    known = advice.about_waits(views)
+    ops = [call.op for view in views for call in view.blockers]
+    parted = _parting_at(views, next((op for op in ops if _is_collective(op)), None))
     if parted and not parted.before_the_fault:
         parted = None
-    closing = known or (advice.about_cycle(witnesses, ring) if ring else advice.OWN_THREADS)
-    some_ended = any(witness.ended for witness in witnesses)
+    closing = known or (advice.about_cycle(views, ring) if ring else advice.OWN_THREADS)
+    some_ended = any(view.ended for view in views)
     report = layout.report(
         f"every rank waits{' or has ended' * some_ended}, and nothing can match",
-        _activities(witnesses),
-        layout.cycle(witnesses, ring) if ring else None,
-        advice.about_exceptions(witnesses),
-        *_about(parted, witnesses),
+        _activities(views),
+        layout.cycle(views, ring) if ring else None,
+        advice.about_exceptions(views),
+        *_about(parted, views),
         closing,
     )
-    return DeadlockError(report, cycle=ring, **_fields(witnesses, parted))
+    return DeadlockError(report, cycle=ring, **_common(views, parted))
 
 
-def crash(witnesses: Witnesses, rank: int, exit_status: int) -> DesertionError:
+def crash(views: Views, rank: int, exit_status: int) -> DesertionError:
     """A rank died, or exited with an error. That fails the world even if nobody needs it yet."""
-    witnesses = [*witnesses]
-    witnesses[rank] = dataclasses.replace(witnesses[rank], exit_status=exit_status)
+    views = [*views]
+    views[rank] = dataclasses.replace(views[rank], exit_status=exit_status)
     closing = "Its own output, above, may say why."
     if exit_status == -9:
         closing = "If nobody killed it on purpose, the machine probably ran out of memory."
-    report = layout.report(f"rank {rank} {witnesses[rank].ending}", _activities(witnesses), closing)
-    return DesertionError(report, deserters=(rank,), exit_status=exit_status, **_fields(witnesses))
+    report = layout.report(f"rank {rank} {views[rank].ending()}", _activities(views), closing)
+    return DesertionError(report, deserters=(rank,), exit_status=exit_status, **_common(views))
 
 
 def uncaught_kill(
-    witnesses: Witnesses, killed: Collection[int], rank: int, raised: Raised
+    views: Views, killed: Collection[int], rank: int, raised: Raised
 ) -> DesertionError:
     report = layout.report(
         f"{layout.ranks(killed)} was killed on purpose, and rank {rank} did not catch the error",
-        layout.rows({each: layout.activity(witnesses[each]) for each in killed}, len(witnesses)),
+        layout.rows({each: layout.activity(views[each]) for each in killed}, len(views)),
         raised.text.splitlines(),
     )
     deserters = tuple(sorted(killed))
-    return DesertionError(report, deserters=deserters, exit_status=-9, **_fields(witnesses))
+    return DesertionError(report, deserters=deserters, exit_status=-9, **_common(views))
 
 
-def timeout(witnesses: Witnesses, seconds: float) -> WorldError:
+def timeout(views: Views, seconds: float) -> WorldError:
     headline = f"the world was still running after its timeout of {seconds:g} s"
-    return WorldError(layout.report(headline, layout.stacks(witnesses)), **_fields(witnesses))
+    return WorldError(layout.report(headline, layout.stacks(views)), **_common(views))
 
 
-def suspicion(witnesses: Witnesses, restless: Mapping[int, Sequence[Thread]]) -> str:
-    rank = min(restless)
-    thread = restless[rank][0]
+def suspicion(views: Views, wakeful: Mapping[int, Sequence[Thread]]) -> str:
+    rank = min(wakeful)
+    thread = wakeful[rank][0]
     where = f" at {thread.stack[0]}" if thread.stack else ""
     return layout.report(
         f"this may be a deadlock. Every rank waits, but on rank {rank} the thread {thread.name!r}"
         f"{where} sleeps or reads, and could yet make a call:",
-        _activities(witnesses),
+        _activities(views),
     )
 
 
-def _activities(witnesses: Witnesses) -> list[str]:
-    return layout.rows({w.rank: layout.activity(w) for w in witnesses}, len(witnesses))
+def _activities(views: Views) -> list[str]:
+    return layout.rows({v.rank: layout.activity(v) for v in views}, len(views))
 
 
 def _is_collective(op: Op) -> bool:
     return op.kind not in ("send", "recv", NEW_GROUP)
 
 
-def _parting_at(witnesses: Witnesses, op: Op | None) -> parting.Parting | None:
-    return parting.find(witnesses, op.group if op and _is_collective(op) else None, None)
+def _parting_at(views: Views, op: Op | None) -> parting.Parting | None:
+    return parting.find(views, op.group if op and _is_collective(op) else None, None)
 
 
-def _about(parted: parting.Parting | None, witnesses: Witnesses) -> Iterator[str | list[str]]:
-    return advice.about_parting(parted, len(witnesses)) if parted else iter(())
+def _about(parted: parting.Parting | None, views: Views) -> Iterator[str | list[str]]:
+    return advice.about_parting(parted, len(views)) if parted else iter(())
 
 
-def _fields(witnesses: Witnesses, parted: parting.Parting | None = None) -> dict[str, Any]:
+def _common(views: Views, parted: parting.Parting | None = None) -> dict[str, Any]:
     stacks = parted.stacks if parted else {}
     return {
-        "states": {witness.rank: witness.state() for witness in witnesses},
+        "states": {view.rank: view.state() for view in views},
         "parted": {
             rank: layout.distinguishing_caller(stack, set(stacks.values())) or stack[0]
             for rank, stack in stacks.items()
@@ -207,9 +205,9 @@ def _fields(witnesses: Witnesses, parted: parting.Parting | None = None) -> dict
     }
 
 
-def _find_cycle(witnesses: Witnesses) -> tuple[int, ...]:
+def _find_cycle(views: Views) -> tuple[int, ...]:
     """Follow waits from rank to rank until one comes round again."""
-    needs = {w.rank: [rank for call in w.blockers for rank in call.needs] for w in witnesses}
+    needs = {v.rank: [rank for call in v.blockers for rank in call.needs] for v in views}
     hopeless: set[int] = set()
     for start in needs:
         path = {start: iter(needs[start])}  # In order.

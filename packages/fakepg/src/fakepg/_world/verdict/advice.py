@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from fakepg._recording.op import Op
-from fakepg._world.statement import NEW_GROUP, Pending
+from fakepg._model.op import Op
+from fakepg._world.snapshot import NEW_GROUP, Pending
 from fakepg._world.verdict import layout
 from fakepg._world.verdict.parting import Parting
-from fakepg._world.verdict.witness import Witness
+from fakepg._world.verdict.rank_view import RankView
 
 SAME_CALLS = "Every rank of a group must make the same calls in the same order"
 
@@ -62,13 +62,13 @@ def about_parting(parting: Parting, world_size: int) -> Iterator[str | list[str]
     yield agreed + SAME_CALLS + hint
 
 
-def about_waits(witnesses: Sequence[Witness]) -> str | None:
+def about_waits(views: Sequence[RankView]) -> str | None:
     """Advice for the mistakes that can be recognised from the calls that wait."""
-    blockers = [(witness, call) for witness in witnesses for call in witness.blockers]
-    for witness, call in blockers:
+    blockers = [(view, call) for view in views for call in view.blockers]
+    for view, call in blockers:
         op = call.op
-        if op.kind == NEW_GROUP or _has_other_name(call, witnesses):
-            made = [c for c in _creations(witness) if c.group.name == op.group.name]
+        if op.kind == NEW_GROUP or _has_other_name(call, views):
+            made = [c for c in _creations(view) if c.group.name == op.group.name]
             place = f" at {made[-1].source}" if made and made[-1].source else ""
             return (
                 f"The ranks do not agree on the group that new_group made{place}. torch tells "
@@ -76,13 +76,13 @@ def about_waits(witnesses: Sequence[Witness]) -> str | None:
                 "call, in the same order, even for a group that it is not in."
             )
 
-    for witness, call in blockers:
+    for view, call in blockers:
         op = call.op
         if op.kind not in ("send", "recv") or len(call.needs) != 1:
             continue
         partners = [
             each
-            for each in witnesses[call.needs[0]].pending
+            for each in views[call.needs[0]].pending
             if {each.op.kind, op.kind} == {"send", "recv"}
             and each.op.peer in (op.rank, None)
             and each.op.group.name == op.group.name
@@ -101,19 +101,19 @@ def about_waits(witnesses: Sequence[Witness]) -> str | None:
             )
         if partners and partners[0].op.tag != op.tag:
             return (
-                f"Rank {witness.rank}'s {op.kind} has tag {op.tag}, and its partner has tag "
+                f"Rank {view.rank}'s {op.kind} has tag {op.tag}, and its partner has tag "
                 f"{partners[0].op.tag}. On gloo, they meet only if their tags are equal."
             )
 
-    if any(witness.state().keys for witness in witnesses):
+    if any(view.state().keys for view in views):
         return "No rank is left that could set the key. Check its spelling, and who should set it."
-    if any(witness.in_init for witness in witnesses):
+    if any(view.in_init for view in views):
         return "Every rank must call init_process_group, with the same world size and address."
     return None
 
 
-def about_cycle(witnesses: Sequence[Witness], ring: Sequence[int]) -> str:
-    ops = [witnesses[rank].blockers[0].op for rank in ring]
+def about_cycle(views: Sequence[RankView], ring: Sequence[int]) -> str:
+    ops = [views[rank].blockers[0].op for rank in ring]
     if all(op.kind == ops[0].kind and op.kind in ("send", "recv") for op in ops):
         return (
             "A send completes only when its receive has been posted, and a receive only after its "
@@ -124,27 +124,27 @@ def about_cycle(witnesses: Sequence[Witness], ring: Sequence[int]) -> str:
     return "Each of these ranks needs the next to make its call first. Reorder the calls on one."
 
 
-def about_exceptions(witnesses: Sequence[Witness]) -> str | None:
+def about_exceptions(views: Sequence[RankView]) -> str | None:
     """A `finally` that communicates hangs, and so hides the exception that led to it."""
-    for witness in witnesses:
-        for thread in witness.statement.threads if witness.statement else ():
-            if thread.handling and not witness.ended:
+    for view in views:
+        for thread in view.snapshot.threads if view.snapshot else ():
+            if thread.handling and not view.ended:
                 return (
-                    f"Rank {witness.rank} was in the middle of handling an exception, which may be "
+                    f"Rank {view.rank} was in the middle of handling an exception, which may be "
                     f"the real fault: {thread.handling[:300]}"
                 )
     return None
 
 
-def _creations(witness: Witness) -> Sequence[Op]:
-    return witness.statement.creations if witness.statement else ()
+def _creations(view: RankView) -> Sequence[Op]:
+    return view.snapshot.creations if view.snapshot else ()
 
 
-def _has_other_name(call: Pending, witnesses: Sequence[Witness]) -> bool:
+def _has_other_name(call: Pending, views: Sequence[RankView]) -> bool:
     """Whether a rank that the call needs has made a group of these ranks, but not this one."""
     group = call.op.group
     for rank in call.needs[:8]:
-        names = {c.group.name for c in _creations(witnesses[rank]) if c.group.ranks == group.ranks}
+        names = {c.group.name for c in _creations(views[rank]) if c.group.ranks == group.ranks}
         if names and group.name not in names and group.description != "default_pg":
             return True
     return False

@@ -5,11 +5,11 @@ import linecache
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
-from fakepg._recording import text
-from fakepg._recording.op import Frame, Group, Op
-from fakepg._recording.ranks import describe_ranks
-from fakepg._world.statement import INIT, NEW_GROUP, Stack
-from fakepg._world.verdict.witness import Witness
+from fakepg._model import text
+from fakepg._model.op import Frame, Group, Op
+from fakepg._model.ranks import describe_ranks
+from fakepg._world.snapshot import INIT, NEW_GROUP, Stack
+from fakepg._world.verdict.rank_view import RankView
 
 MOST_ROWS = 6
 
@@ -68,19 +68,19 @@ def call(op: Op, with_group: bool, detail: str = "") -> Entry:
     return Entry(" ".join(filter(None, [*words, detail])), op.stack, op.phase, op.peer)
 
 
-def activity(witness: Witness) -> Entry:
-    state = witness.state()
+def activity(view: RankView) -> Entry:
+    state = view.state()
     if state.op:
         return call(state.op, with_group=True)
-    if witness.ended:
-        return Entry(witness.ending, state.stack)
-    if witness.in_init:
+    if view.ended:
+        return Entry(view.ending(), state.stack)
+    if view.in_init:
         return Entry(INIT, state.stack)
     if state.keys:
         return Entry(f"waits for store key {state.keys[0].rpartition('//')[2]!r}", state.stack)
     if state.status == "waiting":
         return Entry("waits for another of its threads", state.stack)
-    return Entry("running" if witness.statement else "running, too busy to say where", state.stack)
+    return Entry("running" if view.snapshot else "running, too busy to say where", state.stack)
 
 
 def rows(entries: Mapping[int, Entry], world_size: int) -> list[str]:
@@ -137,10 +137,10 @@ def code(frame: Frame | None) -> str:
     return text.plain(frame.code or linecache.getline(frame.file, frame.line).strip(), 60)
 
 
-def cycle(witnesses: Sequence[Witness], ring: Sequence[int]) -> list[str]:
+def cycle(views: Sequence[RankView], ring: Sequence[int]) -> list[str]:
     lines = []
     for rank, following in zip(ring, [*ring[1:], ring[0]], strict=True):
-        op = next(each.op for each in witnesses[rank].blockers if following in each.needs)
+        op = next(each.op for each in views[rank].blockers if following in each.needs)
         lines.append(f"rank {rank} waits for rank {following} in {op.kind} on {name(op.group)}")
     if len(lines) > 5:
         lines[2:-1] = [f"... and so on, through {len(lines) - 3} more ranks ..."]
@@ -148,16 +148,16 @@ def cycle(witnesses: Sequence[Witness], ring: Sequence[int]) -> list[str]:
     return [f"  {margin} {text.plain(line)}" for margin, line in zip(margins, lines, strict=False)]
 
 
-def stacks(witnesses: Sequence[Witness]) -> list[str]:
+def stacks(views: Sequence[RankView]) -> list[str]:
     """Every thread of every rank, outermost frame first."""
     alike: dict[tuple[str, ...], list[int]] = {}
-    for witness in witnesses:
-        lines = [activity(witness).doing.replace("@", "another rank", 1)]
-        threads = witness.statement.threads if witness.statement and not witness.ended else ()
+    for view in views:
+        lines = [activity(view).doing.replace("@", "another rank", 1)]
+        threads = view.snapshot.threads if view.snapshot and not view.ended else ()
         for thread in filter(lambda thread: thread.stack, threads):
             lines += [f"    in the thread {thread.name!r}:"] * (thread is not threads[0])
             lines += [f"    {f} in {f.function}: {code(f)}" for f in reversed(thread.stack)]
-        alike.setdefault(tuple(lines), []).append(witness.rank)
+        alike.setdefault(tuple(lines), []).append(view.rank)
     return [
         text.plain(line)
         for (doing, *frames), numbers in alike.items()

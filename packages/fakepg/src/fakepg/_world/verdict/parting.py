@@ -4,10 +4,10 @@ import collections
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from fakepg._recording.op import Group
-from fakepg._recording.sites import MOST_FRAMES
-from fakepg._world.statement import History, Stack
-from fakepg._world.verdict.witness import Witness
+from fakepg._backend.sites import MOST_FRAMES
+from fakepg._model.op import Group
+from fakepg._world.snapshot import History, Stack
+from fakepg._world.verdict.rank_view import RankView
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,12 @@ class Parting:
     before_the_fault: bool
 
 
-def find(witnesses: Sequence[Witness], group: Group | None, call: int | None) -> Parting | None:
+def find(views: Sequence[RankView], group: Group | None, call: int | None) -> Parting | None:
     """Look on the fault's group, whose disputed `call` may be known, and then on the others."""
     groups: dict[tuple[str, tuple[int, ...]], dict[int, History]] = collections.defaultdict(dict)
-    for witness in witnesses:
-        for history in witness.statement.histories if witness.statement else ():
-            groups[history.group.name, history.group.ranks][witness.rank] = history
+    for view in views:
+        for history in view.snapshot.histories if view.snapshot else ():
+            groups[history.group.name, history.group.ranks][view.rank] = history
 
     own = None
     if group and (histories := groups.pop((group.name, group.ranks), None)):

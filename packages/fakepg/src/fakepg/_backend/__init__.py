@@ -1,0 +1,3 @@
+"""The backend: its groups, their options, its listeners, and the core that runs its calls."""
+
+BACKEND = "fakepg"

@@ -1,0 +1,105 @@
+"""Finds the user's own lines on the stack."""
+
+import functools
+import linecache
+import os
+import site
+import sysconfig
+from dataclasses import dataclass
+from types import FrameType
+from typing import Literal
+
+import torch
+
+from fakepg._compat import cpython, internals
+from fakepg._model.op import Frame
+
+MOST_FRAMES = 12
+
+Owner = Literal["user", "library", "machinery"]
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """Where a call was made. Equal sites are one object, so they hash by identity, cheaply."""
+
+    stack: tuple[Frame, ...]
+    phase: str | None
+
+
+_launcher_frame: FrameType | None = None
+
+
+def start_below_here() -> None:
+    """The caller is a launcher. Whatever called the first such is no part of the user's stack."""
+    global _launcher_frame
+    _launcher_frame = _launcher_frame or cpython.frame_at(1)
+
+
+def current() -> Site:
+    phase = "backward" if internals.graph_task_id() != -1 else None
+    return _site(_lines(cpython.frame_at()), phase)
+
+
+def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
+    """The user's frames from `frame` outward; where there are none, those of installed packages."""
+    return _site(_lines(frame), None).stack
+
+
+def _lines(frame: FrameType | None) -> tuple[tuple[str, int, str], ...]:
+    found: dict[Owner, list[tuple[str, int, str]]] = {"user": [], "library": [], "machinery": []}
+    while frame and frame is not _launcher_frame:
+        code = frame.f_code
+        # "<string>" is `python -c`, or else generated, as a dataclass's methods are.
+        generated = code.co_filename == "<string>" and frame.f_globals.get("__name__") != "__main__"
+        found["machinery" if generated else owner(code.co_filename)].append(
+            (code.co_filename, frame.f_lineno or 0, code.co_name)
+        )
+        frame = frame.f_back
+    return tuple((found["user"] or found["library"])[:MOST_FRAMES])
+
+
+@functools.lru_cache(maxsize=8192)
+def _site(lines: tuple[tuple[str, int, str], ...], phase: str | None) -> Site:
+    stack = tuple(
+        Frame(file, line, function, linecache.getline(file, line).strip()[:500])
+        for file, line, function in lines
+    )
+    return Site(stack, phase)
+
+
+@functools.cache
+def _folders() -> list[tuple[str, Owner]]:
+    """Innermost first: torch lies in site-packages, which may lie in the standard library."""
+    paths = sysconfig.get_paths()
+    packages = [*site.getsitepackages(), site.getusersitepackages(), paths["purelib"]]
+    folders: list[tuple[str, Owner]] = [
+        (os.path.dirname(torch.__file__), "machinery"),
+        (os.path.dirname(os.path.dirname(__file__)), "machinery"),
+        *((folder, "library") for folder in packages),
+        (paths["stdlib"], "machinery"),
+    ]
+    return [(os.path.realpath(folder) + os.sep, kind) for folder, kind in folders]
+
+
+@functools.cache
+def _scripts() -> str:
+    return os.path.realpath(sysconfig.get_path("scripts"))
+
+
+@functools.lru_cache(maxsize=4096)
+def owner(file: str) -> Owner:
+    if file.startswith("<"):  # Typed by the user, or generated.
+        typed = file.startswith(("<stdin", "<string", "<ipython", "<python-input", "<doctest"))
+        return "user" if typed else "machinery"
+    path = os.path.realpath(file)
+    compiled = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    folder, name = os.path.split(path)
+    if (
+        name == "typing_extensions.py"  # Its `deprecated` wraps some of torch's calls.
+        or "torchinductor_" in path
+        or (compiled and path.startswith(os.path.realpath(compiled) + os.sep))
+        or (folder == _scripts() and not name.endswith(".py"))
+    ):
+        return "machinery"
+    return next((kind for folder, kind in _folders() if path.startswith(folder)), "user")

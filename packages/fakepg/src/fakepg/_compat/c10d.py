@@ -1,0 +1,227 @@
+"""The private names of torch.distributed."""
+
+import collections
+import gc
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed.device_mesh import DeviceMesh
+
+from fakepg._compat import DEVICE_TYPES
+
+CPU = torch.device("cpu")
+DEVICES = tuple(map(torch.device, DEVICE_TYPES))
+MODULES = f"{dist.__name__} {c10d.__name__}"
+"""Both have each public function."""
+MAKE_GROUP = (c10d.__name__, "_new_process_group_helper")
+SPLITS_KEEP_ORDER = torch.__version__ >= "2.14"
+
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+"""torch 2.13 renames it."""
+
+_OBJECT_RECEIVERS = ("broadcast_object_list", "scatter_object_list", "recv_object_list")
+
+
+def object_call() -> str | None:
+    """The function that receives Python objects which this thread is in, if there is one."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_code.co_name in _OBJECT_RECEIVERS and frame.f_globals is vars(c10d):
+            return frame.f_code.co_name
+        frame = frame.f_back
+    return None
+
+
+def is_init_barrier_key(key: str) -> bool:
+    """Whether this is the key that the last rank sets under TORCH_DIST_INIT_BARRIER=1."""
+    return c10d.STORE_BASED_BARRIER_PREFIX in key and key.endswith(":last_worker")
+
+
+def sparse_bytes(tensor: torch.Tensor) -> int:
+    return tensor._indices().nbytes + tensor._values().nbytes
+
+
+def creating_mixed_group() -> bool:
+    """Whether the group that torch is creating has several backends, as "cpu:gloo,cuda:fakepg".
+
+    torch does not pass this to a backend, so read it from the caller.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals is not vars(c10d):
+        frame = frame.f_back
+    config = frame.f_locals.get("backend_config") if frame else None
+    return config is not None and len(set(config.get_device_backend_map().values())) > 1
+
+
+def backend_of(group: dist.ProcessGroup, name: str) -> Any:
+    """The group's backend of that name, or None."""
+    for device in group._device_types:
+        backend: Any = group._get_backend(device)
+        if backend.name() == name:
+            return backend
+    return None
+
+
+def attach_backend(group: dist.ProcessGroup, backend: Any) -> None:
+    custom = dist.ProcessGroup.BackendType.CUSTOM
+    for device in DEVICES:
+        group._register_backend(device, custom, backend)
+    group._set_default_backend(custom)
+
+
+def enrol(
+    group: dist.ProcessGroup, backend: str, store: dist.Store, name: Any, ranks: Sequence[int]
+) -> None:
+    """Make a group known to torch's functions, which look its name and its ranks up in tables."""
+    group._set_group_name(name)
+    world = c10d._world
+    world.pg_map[group] = (backend, store)
+    world.pg_names[group] = name
+    world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    world.pg_backend_config[group] = ",".join(f"{device.type}:{backend}" for device in DEVICES)
+    world.pg_to_tag[group] = f"ptd:{name}"
+    world.tags_to_pg[f"ptd:{name}"] = [group]
+    torch._C._distributed_c10d._register_process_group(name, group)
+
+
+class PrivateGroupMethods(dist.ProcessGroup):
+    """The private methods that torch calls on a group written in Python."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        # The constructor that takes a store cannot make a subclass.
+        dist.ProcessGroup.__init__(self, rank, size)  # type: ignore[call-arg]
+        self._store = store
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def _get_sequence_number_for_group(self: Any) -> int:
+        return int(self.sequence_number)
+
+    def _set_sequence_number_for_group(self) -> None:
+        pass
+
+
+class PrivateBackendMethods(PrivateGroupMethods):
+    """Those that it calls on a group that has no C++ backend, passed on to plain names."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        PrivateGroupMethods.__init__(self, store, rank, size)
+        if torch.__version__ >= "2.15":
+            # torch's C++ asks a default backend what it supports. This one supports nothing.
+            attach_backend(self, torch._C._distributed_c10d.Backend(rank, size))
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return list(DEVICES)
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
+    def _start_coalescing(self: Any, device: torch.device) -> None:
+        self.begin_batch()
+
+    def _end_coalescing(self: Any, device: torch.device) -> Any:
+        return self.end_batch()
+
+    def _allgather_base(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.all_gather_single(*args, **kwargs)
+
+    def _reduce_scatter_base(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.reduce_scatter_single(*args, **kwargs)
+
+
+class PrivateWorkMethods(dist.Work):
+    def _source_rank(self) -> int:
+        return self.source_rank()
+
+
+_mesh_search: tuple[object, str | None] = (None, None)
+
+
+def default_group_mesh_dim() -> str | None:
+    """The name of the mesh dimension that is the default group, if there is one.
+
+    A dimension that spans the job reuses the default group and leaves no mark on it, and torch
+    keeps no list of meshes, so ask the garbage collector. That takes tens of milliseconds. Every
+    instance holds a reference to its class, so the answer stands while their number does.
+    """
+    global _mesh_search
+    group = dist.group.WORLD
+    state = (id(group), sys.getrefcount(DeviceMesh))
+    if group is not None and _mesh_search[0] != state:
+        names = {
+            dim
+            for mesh in gc.get_referrers(DeviceMesh)
+            if type(mesh) is DeviceMesh and group in vars(mesh).get("_pg_registry", {}).values()
+            for dim, name in zip(
+                mesh.mesh_dim_names or (), vars(mesh).get("_dim_group_names", ()), strict=False
+            )
+            if name == group.group_name
+        }
+        _mesh_search = (state, "/".join(sorted(names)) or None)
+    return _mesh_search[1] if group is not None else None
+
+
+def monitored_barrier(
+    group: Any = None, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
+) -> None:
+    """torch's function, without its check that the backend is named "gloo"."""
+    if c10d._rank_not_in_group(group):
+        c10d._warn_not_in_group("monitored_barrier")
+        return
+    if not isinstance(timeout, timedelta):
+        timeout = timedelta(seconds=timeout or 0)  # Zero is c10d's "no timeout".
+    group = group or c10d.GroupMember.WORLD
+    group.monitored_barrier(timeout, wait_all_ranks=wait_all_ranks)
+
+
+def split_group(torch_split_group: Any) -> Callable[..., Any]:
+    """torch's function, also for a group that is not bound to a GPU."""
+    numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+
+    def split(*args: Any, **kwargs: Any) -> Any:
+        if c10d._get_default_group().bound_device_id is not None:
+            return torch_split_group(*args, **kwargs)
+        return _split_group(numbers, *args, **kwargs)
+
+    return split
+
+
+def _split_group(
+    numbers: dict[str, Iterator[int]],
+    parent_pg: dist.ProcessGroup | None = None,
+    split_ranks: list[list[int]] | None = None,
+    timeout: timedelta | None = None,
+    pg_options: Any = None,
+    group_desc: str | None = None,
+    backend: str | None = None,
+) -> Any:
+    parent = parent_pg or c10d._get_default_group()
+    ranks = dist.get_process_group_ranks(parent)
+    if not split_ranks or not all(split_ranks):
+        raise ValueError(f"split_group: expected lists of ranks, got {split_ranks}")
+    if outside := [r for split in split_ranks for r in split if not 0 <= r < len(ranks)]:
+        raise ValueError(
+            f"split_group: expected ranks from 0 to {len(ranks) - 1}, got {outside[0]}"
+        )
+    # A name that is equal on every member, whichever other groups each is in.
+    name: Any = f"{parent.group_name}.{next(numbers[parent.group_name])}"
+    for index, split in enumerate(split_ranks):
+        if parent.rank() in split:
+            name += f".{index}"
+            group: Any = parent.split_group(split, timeout, None, name, group_desc or "undefined")
+            members = [ranks[r] for r in (split if SPLITS_KEEP_ORDER else sorted(split))]
+            enrol(group, parent.name(), group.get_group_store(), name, members)
+            for option in ("error_on_collective", "reductions"):
+                if hasattr(pg_options, option):
+                    setattr(group._get_backend(CPU).options, option, getattr(pg_options, option))
+            return group
+    return dist.GroupMember.NON_GROUP_MEMBER if torch.__version__ >= "2.14" else None

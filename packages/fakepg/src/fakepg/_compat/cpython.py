@@ -1,0 +1,49 @@
+"""The private names of Python: its frames, and the steps that it takes on its way out."""
+
+import atexit
+import gc
+import logging
+import multiprocessing.util
+import sys
+import threading
+import weakref
+from typing import Any
+
+frame_at = sys._getframe
+frames_by_thread: Any = sys._current_frames
+run_exit_handlers = atexit._run_exitfuncs
+RUN_THREAD = ("threading:Thread", "_bootstrap_inner")
+
+
+def handled_by(thread: threading.Thread) -> BaseException | None:
+    """The exception that a thread is in the middle of handling."""
+    handled = vars(sys)["_current_exceptions"]().get(thread.ident)
+    return handled[1] if isinstance(handled, tuple) else handled  # type: ignore[no-any-return]
+
+
+def join_threads() -> None:
+    """Wait for the threads that are not daemons, after telling the idle workers of pools to end."""
+    for stop_workers in reversed(vars(threading)["_threading_atexits"]):
+        stop_workers()
+    this = threading.current_thread()
+    while others := [t for t in threading.enumerate() if not t.daemon and t is not this]:
+        others[0].join()
+
+
+def fork_by_default() -> None:
+    """Python 3.14 starts workers from a fork server. A script can still choose its own method."""
+    if sys.version_info >= (3, 14) and sys.platform == "linux":
+        multiprocessing.context._default_context._default_context = multiprocessing.get_context(
+            "fork"
+        )
+
+
+def drop_exit_handlers() -> None:
+    """Keep only those that clean up after whatever is made later, and are registered only once."""
+    for finaliser in gc.get_objects():
+        if type(finaliser) is weakref.finalize:
+            finaliser.atexit = False
+    atexit._clear()
+    atexit.register(logging.shutdown)
+    atexit.register(vars(weakref.finalize)["_exitfunc"].__get__(None, weakref.finalize))
+    atexit.register(vars(multiprocessing.util)["_exit_function"])

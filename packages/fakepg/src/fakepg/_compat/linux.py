@@ -1,0 +1,78 @@
+"""What Python code needs of Linux. csrc/world/system.h has the same for the core."""
+
+import ctypes
+import mmap
+import os
+import re
+import socket
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+IS_LINUX = sys.platform == "linux"
+NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
+_PR_SET_PDEATHSIG = 1
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+
+
+def signal_at_our_death(number: int) -> Callable[[], None]:
+    """A child that calls the result gets that signal when the thread that made it ends."""
+    parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
+
+    def arrange() -> None:
+        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+        if os.getppid() != parent:  # It has died already.
+            os.kill(os.getpid(), number)
+
+    return arrange
+
+
+def message_sockets() -> tuple[socket.socket, socket.socket]:
+    """A connected pair that keeps the bounds of messages."""
+    return socket.socketpair(type=socket.SOCK_SEQPACKET)
+
+
+def wakeup_pipe() -> tuple[int, int]:
+    return os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+
+def ended_child() -> int | None:
+    """It is not reaped, so its number still names only its own process group."""
+    ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    return ended.si_pid if ended else None
+
+
+def address_space(size: int) -> mmap.mmap:
+    """Zeros that take no memory until they are written."""
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if IS_LINUX else os.cpu_count() or 1
+
+
+def open_files() -> int:
+    return len(os.listdir("/proc/self/fd"))
+
+
+def resident_memory() -> int:
+    return (_number("/proc/self/status", "VmRSS:") or 0) << 10
+
+
+def available_memory() -> int:
+    """What can be allocated without swapping, within this container's limit."""
+    free = _number("/proc/meminfo", "MemAvailable:")
+    bounds = [free << 10 if free else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    # The second and then the first version of cgroups. Cached files are left out: they can go.
+    for folder, file, label in (("", "max", "anon"), ("memory", "limit_in_bytes", "rss")):
+        if limit := _number(f"/sys/fs/cgroup/{folder}/memory.{file}", ""):
+            bounds.append(limit - (_number(f"/sys/fs/cgroup/{folder}/memory.stat", label) or 0))
+    return max(min(bounds), 0)
+
+
+def _number(file: str, label: str) -> int | None:
+    try:
+        found = re.search(rf"^{label}\s*(\d+)", Path(file).read_text(), re.MULTILINE)
+    except OSError:
+        return None
+    return int(found[1]) if found else None

@@ -1,0 +1,77 @@
+"""Carries a rank's exception to the caller."""
+
+import contextlib
+import pickle
+import sys
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+import tblib
+
+from fakepg._launch import pickling, script
+
+
+@dataclass(frozen=True)
+class Raised:
+    summary: str
+    text: str
+    """As Python would print it."""
+    frames: dict[str, Any] | None
+    chained: bool
+    pickles: tuple[bytes, ...]
+    """Ways to rebuild it, best first."""
+
+
+class RankTraceback(Exception):
+    """The cause of an exception from a rank: all that Python would have printed there."""
+
+    __module__ = "fakepg"
+
+
+def pack(error: BaseException) -> Raised:
+    pickles = []
+    kind, message = type(error), "".join(traceback.format_exception_only(error)).strip()
+    # Many exceptions do not unpickle, since their constructors take other arguments than `args`.
+    for way in (error, (kind, error.args, vars(error)), (kind, (message.partition(": ")[2],), {})):
+        with contextlib.suppress(Exception):
+            pickles.append(pickling.dumps(way))
+    own = script.own_traceback(error)
+    return Raised(
+        summary=message,
+        text=script.format_error(error),
+        frames=tblib.Traceback(own).to_dict() if own else None,
+        chained=bool(error.__cause__ or (error.__context__ and not error.__suppress_context__)),
+        pickles=tuple(pickles),
+    )
+
+
+def unpack(packed: Raised, rank: int, world_size: int) -> BaseException:
+    """The exception with its own type and traceback, and its rank as `rank` and in a note."""
+    error = _rebuild(packed)
+    where = f"Raised on rank {rank} of {world_size}."
+    with contextlib.suppress(AttributeError):
+        vars(error).setdefault("rank", rank)
+        vars(error).setdefault("__notes__", []).append(where)
+    if packed.chained or sys.version_info < (3, 11):  # Which prints no notes.
+        error.__cause__ = RankTraceback(f"{where}\n{packed.text}")
+    if packed.frames:
+        error = error.with_traceback(tblib.Traceback.from_dict(packed.frames).as_traceback())
+    return error
+
+
+def _rebuild(packed: Raised) -> BaseException:
+    for data in packed.pickles:
+        with contextlib.suppress(Exception):
+            way = pickle.loads(data)
+            if isinstance(way, BaseException):
+                # A constructor that builds its message would have built it twice.
+                if "".join(traceback.format_exception_only(way)).strip() == packed.summary:
+                    return way
+                continue
+            kind, arguments, attributes = way
+            error: BaseException = kind.__new__(kind)
+            error.args = arguments
+            vars(error).update(attributes)
+            return error
+    return RuntimeError(packed.summary)

@@ -1,0 +1,122 @@
+"""The launcher's handle on a template: the process that forks ranks."""
+
+import atexit
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fakepg._compat import linux
+from fakepg._launch import forkserver
+
+
+class Template:
+    """It serves one job at a time. It kills its ranks and ends when this handle's socket closes."""
+
+    def __init__(self, connection: socket.socket, process: int) -> None:
+        self.socket = connection
+        self._process = process
+        _open.add(self)
+
+    @classmethod
+    def forked(cls, preload: Sequence[str]) -> "Template":
+        """A fork of this process, which must itself have run nothing."""
+        ours, theirs = linux.message_sockets()
+        end_with_us = linux.signal_at_our_death(signal.SIGTERM)  # Also while it is importing.
+        sys.stdout.flush()
+        if (process := forkserver.fork()) == 0:
+            end_with_us()
+            ours.close()
+            os.setsid()
+            forkserver.serve(theirs.detach(), preload)
+        theirs.close()
+        return cls(ours, process)
+
+    @classmethod
+    def started(cls, preload: Sequence[str]) -> "Template":
+        """A new interpreter."""
+        ours, theirs = linux.message_sockets()
+        code = (
+            "import json, sys; sys.path[:], *arguments = json.loads(sys.argv[1]);"
+            f"from {forkserver.__name__} import serve; serve(*arguments)"
+        )
+        arguments = json.dumps([list(map(str, sys.path)), theirs.fileno(), preload])
+        with theirs:
+            child = subprocess.Popen(
+                [sys.executable, "-c", code, arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env={"OMP_NUM_THREADS": "1", **os.environ},
+                start_new_session=True,
+            )
+        child.returncode = 0  # `close` waits for it, as it does for a fork.
+        return cls(ours, child.pid)
+
+    def send(self, *request: Any, files: Sequence[int] = ()) -> None:
+        with contextlib.suppress(ConnectionError):  # It has ended, and `receive` says so.
+            forkserver.send(self.socket, *request, files=files)
+
+    def receive(self) -> tuple[tuple[Any, ...], list[int]]:
+        return forkserver.receive(self.socket)
+
+    def is_idle(self) -> bool:
+        if self not in _open:
+            return False
+        poll = select.poll()
+        poll.register(self.socket)
+        return poll.poll(0) == [(self.socket.fileno(), select.POLLOUT)]
+
+    def close(self) -> None:
+        """End the template and its ranks, and wait for that."""
+        if self in _open:
+            _open.discard(self)
+            self.socket.close()
+            with contextlib.suppress(ChildProcessError, ProcessLookupError):
+                os.kill(self._process, signal.SIGTERM)  # It may still be importing.
+                os.waitpid(self._process, 0)
+
+
+_open: set[Template] = set()
+_idle: list[Template] = []
+_idle_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def borrowed(preload: Sequence[str]) -> Iterator[Template]:
+    """A template that stays warm for the next world. Worlds that run at once get one each."""
+    with _idle_lock:
+        template = _idle.pop() if _idle else None
+    if template and not template.is_idle():
+        template.close()
+        template = None
+    template = template or Template.started(preload)
+    try:
+        yield template
+    finally:
+        _idle.append(template)
+
+
+@atexit.register
+def _close_all() -> None:
+    for template in list(_open):
+        template.close()
+
+
+def _forget_all() -> None:
+    """A fork of the launcher must neither use its templates nor keep them alive."""
+    for template in _open:
+        template.socket.close()
+    _open.clear()
+    _idle.clear()
+
+
+if linux.IS_LINUX:
+    os.register_at_fork(after_in_child=_forget_all)

@@ -1,0 +1,1 @@
+"""Plain data and its files: calls, recordings, plans and verdicts. Nothing here needs torch."""

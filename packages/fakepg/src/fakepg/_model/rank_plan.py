@@ -1,0 +1,126 @@
+"""What a plan finds for one rank, and its tables. Sizes are in bytes, and times in seconds."""
+
+import collections
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fakepg._model import text
+from fakepg._model.text import duration
+
+KINDS = (
+    "parameters",
+    "gradients",
+    "optimizer state",
+    "communication buffers",
+    "activations",
+    "temporaries",
+)
+"""A tensor that is several of these counts as the first."""
+
+
+class Holder(NamedTuple):
+    module: str
+    kind: str
+    bytes: int
+
+
+class Traffic(NamedTuple):
+    """The calls of one line in the last step."""
+
+    group: str
+    kind: str
+    line: str
+    code: str
+    calls: int
+    seconds: float
+    exposed_seconds: float
+    """How long compute waited for them."""
+
+
+class Sample(NamedTuple):
+    time: float
+    reserved: int
+    allocated: tuple[int, ...]
+    """One for each of `KINDS`."""
+
+
+class Span(NamedTuple):
+    lane: str
+    name: str
+    start: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    rank: int
+    fits: bool
+    peak_allocated: int
+    peak_reserved: int
+    allowance: int
+    """For the CUDA context and NCCL's buffers."""
+    at_peak: dict[str, int]
+    """What the peak of allocated memory is made of, by kind."""
+    holders: tuple[Holder, ...]
+    """The same by module, largest first."""
+    step_seconds: float
+    """Of the last step, without waiting for other stages of a pipeline."""
+    compute_seconds: float
+    flops: float
+    traffic: tuple[Traffic, ...]
+    memory: tuple[Sample, ...] = field(repr=False)
+    """Over the whole run."""
+    timeline: tuple[Span, ...] = field(repr=False)
+    """Of the last step."""
+
+    @property
+    def exposed_seconds(self) -> float:
+        return sum(each.exposed_seconds for each in self.traffic)
+
+
+def holders(rank: RankPlan) -> list[tuple[str, str, int]]:
+    """By module and kind, with the layers of a stack taken together."""
+    sizes: collections.Counter[tuple[str, str]] = collections.Counter()
+    for module, kind, size in rank.holders:
+        stack = re.match(r".*?\.\d+(?=\.|$)", module)
+        name = re.sub(r"\d+$", "*", stack[0]) if stack else module
+        sizes[name or "(outside of modules)", kind] += size
+    return [(*key, size) for key, size in sizes.most_common()]
+
+
+def memory_rows(rank: RankPlan) -> list[list[str]]:
+    rows = [*rank.at_peak.items(), ("peak allocated", rank.peak_allocated)]
+    rows += [("peak reserved", rank.peak_reserved), ("allowance for CUDA and NCCL", rank.allowance)]
+    return [[name, text.size(size)] for name, size in rows]
+
+
+def traffic_rows(rank: RankPlan) -> list[list[str]]:
+    rows = [["group", "kind", "calls", "time", "exposed", "line", ""]]
+    for group, kind, line, code, calls, seconds, exposed in rank.traffic:
+        rows.append(
+            [
+                group,
+                kind,
+                f"{calls:,}",
+                duration(seconds),
+                duration(exposed),
+                line,
+                text.plain(code, 48),
+            ]
+        )
+    return rows
+
+
+def group_rows(rank: RankPlan) -> list[list[str]]:
+    rows = [["group", "time", "exposed"]]
+    for group in dict.fromkeys(each.group for each in rank.traffic):
+        own = [each for each in rank.traffic if each.group == group]
+        rows.append(
+            [
+                group,
+                duration(sum(t.seconds for t in own)),
+                duration(sum(t.exposed_seconds for t in own)),
+            ]
+        )
+    return rows

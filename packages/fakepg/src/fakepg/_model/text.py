@@ -1,0 +1,43 @@
+"""Figures and columns for a terminal."""
+
+from collections.abc import Container, Sequence
+
+
+def plain(text: str, most: int = 200) -> str:
+    """`text` on one line, with nothing in it that a terminal would obey."""
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def place(source: object, phase: str | None) -> str:
+    """As "train.py:88" or "train.py:90 (backward)"."""
+    return f"{source or ''} {f'({phase})' if phase else ''}".strip()
+
+
+def size(count: float) -> str:
+    if count < 1024:
+        return f"{count:.0f} B"
+    for unit in ("KiB", "MiB", "GiB", "TiB"):  # noqa: B007
+        count /= 1024
+        if count < 1024:
+            break
+    return f"{count:.1f} {unit}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:,.2f} s"
+    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} µs"
+
+
+def columns(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> list[str]:
+    """Lines with the cells aligned: to the left, or for the columns in `right`, to the right."""
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if index in right else cell.ljust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in cells
+    ]

@@ -1,1 +1,0 @@
-"""What a rank sends: observed, stored and summarised."""

@@ -1,0 +1,119 @@
+"""What the supervisor knows of each rank, and the messages that tell it."""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from fakepg._launch.launcher import Launcher, Process
+from fakepg._launch.output import Screen
+from fakepg._launch.raised import Raised
+from fakepg._launch.template import Template
+from fakepg._model.errors import WorldError
+from fakepg._model.spool import Packed
+from fakepg._world.snapshot import Snapshot
+from fakepg._world.spec import WorldSpec
+from fakepg._world.store import Store
+
+
+@dataclass(eq=False)
+class Rank(Process):
+    agent_thread: int | None = None
+    finished: bool = False
+    """Its code has run to the end."""
+    killed: bool = False
+    """By an injected fault."""
+    raised: Raised | None = None
+    deserted: bool = False
+    """What it raised comes from a call that needed a killed rank."""
+    exit_status: int | None = None
+    result: bytes = b""
+    last_snapshot: Snapshot | None = None
+    recorded: Packed | None = None
+    answers: dict[int, Any] = field(default_factory=dict)
+
+    @property
+    def ended(self) -> bool:
+        return self.finished or not self.alive
+
+
+class Ranks(Launcher[Rank]):
+    process, error = Rank, WorldError
+
+    def __init__(self, spec: WorldSpec, template: Template, table: Any) -> None:
+        super().__init__(template, Screen(spec.job.world_size, spec.shown_ranks))
+        self.failed: Rank | None = None
+        """The first rank that raised, crashed or exited with an error."""
+        self.endings = 0
+        self.events = 0
+        """Counts all that the ranks say, except for their answers and their output."""
+        self.store = Store(spec.job.world_size)
+        self.table = table
+        self._tickets = itertools.count()
+        self._terminal_queue: list[tuple[Rank, Callable[[Any], None]]] = []
+
+    def ask(self, question: str, arguments: dict[Rank, tuple[Any, ...]], seconds: float) -> Any:
+        """The answers by rank number. A rank that holds the GIL for that long gives none."""
+        ticket, deadline = next(self._tickets), time.monotonic() + seconds
+        for rank, given in arguments.items():
+            self.send(rank, question, ticket, *given)
+        unanswered = list(arguments)
+        while unanswered and time.monotonic() < deadline:
+            self.listen(0.01)
+            while unanswered and (ticket in unanswered[-1].answers or not unanswered[-1].alive):
+                unanswered.pop()
+                deadline = time.monotonic() + seconds
+        return {r.number: r.answers.pop(ticket) for r in arguments if ticket in r.answers}
+
+    def heard(self, rank: Rank, kind: str, *details: Any) -> None:
+        self.events += kind != "answer"
+        if kind == "answer":
+            rank.answers[details[0]] = details[1]
+        elif kind == "hello":
+            (rank.agent_thread,) = details
+        elif kind == "request":
+            self._serve(rank, *details)
+        elif kind == "killed":
+            rank.killed = True
+            rank.last_snapshot, rank.recorded = details
+        elif kind == "failed":
+            rank.raised, rank.exit_status, rank.deserted = details
+            self.failed = self.failed or rank
+        else:
+            rank.result, rank.last_snapshot, rank.recorded = details
+            rank.finished = True
+            self.endings += 1
+
+    def exited(self, rank: Rank, status: int) -> None:
+        self.events += 1
+        self.endings += not rank.finished
+        if rank.exit_status is None:
+            rank.exit_status = status
+        if rank.killed:
+            self.table.mark_killed(rank.number)
+        elif status != 0 and not rank.finished:
+            self.failed = self.failed or rank
+
+    def close(self) -> None:
+        super().close()
+        self.table = None  # A traceback that held it would keep the shared memory mapped.
+
+    def _serve(self, rank: Rank, ticket: int, service: str, *details: Any) -> None:
+        reply = functools.partial(self.send, rank, "reply", ticket)
+        if service == "store":
+            method, seconds, arguments = details
+            self.store.handle(rank.number, method, seconds, arguments, reply)
+            return
+        self.read_output(rank)
+        if service == "terminal":
+            self._terminal_queue.append((rank, reply))
+        else:
+            self.screen.debugged = None
+            reply(None)
+        if self._terminal_queue and self.screen.debugged is None:
+            self.screen.finish_lines()
+            following, admit = self._terminal_queue.pop(0)
+            self.screen.debugged = following.number
+            admit(None)

@@ -1,0 +1,67 @@
+"""What a rank tells the supervisor about itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fakepg._model.op import Frame, Group, Op
+
+Stack = tuple[Frame, ...]
+
+# Kinds of `Op` that only a snapshot has.
+NEW_GROUP = "new_group"
+INIT = "init_process_group"
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A call that has not finished. See `Pending` in csrc/world/engine.h."""
+
+    op: Op
+    status: str
+    """"unposted", "gathering", "disputed" or "moving"."""
+    channel: int
+    turn: int
+    lane: int
+    meeting: int
+    needs: Sequence[int]
+    waited: bool
+    watched: bool
+    """Whether it has a future."""
+
+
+@dataclass(frozen=True)
+class StoreWait:
+    method: str
+    keys: tuple[str, ...]
+    stack: Stack
+
+
+@dataclass(frozen=True)
+class Thread:
+    name: str
+    stack: Stack
+    handling: str | None
+    """The exception that it is in the middle of handling."""
+
+
+@dataclass(frozen=True)
+class History:
+    """Where a rank's latest collectives on one group were made."""
+
+    group: Group
+    forgotten: int
+    """How many came before these."""
+    steps: tuple[int, ...]
+    """Indices into `stacks`."""
+    stacks: tuple[Stack, ...]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    pending: Sequence[Pending]
+    store_waits: Sequence[StoreWait]
+    threads: Sequence[Thread]
+    """The main one first."""
+    histories: Sequence[History]
+    creations: Sequence[Op]
+    """The latest calls of `new_group` that made a group with this rank in it."""

@@ -1,0 +1,88 @@
+"""What one rank's snapshot says about why it is not moving."""
+
+import functools
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fakepg._model.errors import RankState
+from fakepg._world.snapshot import INIT, Pending, Snapshot, Stack, StoreWait
+
+
+@dataclass
+class RankView:
+    rank: int
+    snapshot: Snapshot | None
+    """None if the rank died without one, or is too busy to give one."""
+    exit_status: int | None
+    """None until it has ended."""
+    on_purpose: bool
+    missing_keys: Callable[[tuple[str, ...]], tuple[str, ...]]
+    at_rest: bool = False
+
+    @property
+    def ended(self) -> bool:
+        return self.exit_status is not None
+
+    @property
+    def pending(self) -> list[Pending]:
+        return list(self.snapshot.pending) if self.snapshot else []
+
+    @functools.cached_property
+    def awaited(self) -> list[Pending]:
+        """The calls that it waits for: itself, or if it is at rest perhaps through a future."""
+        if self.ended:
+            return []
+        waited = [each for each in self.pending if each.waited or each.status == "disputed"]
+        through_future = self.at_rest and not self.store_wait
+        return waited or [each for each in self.pending if each.watched and through_future]
+
+    @functools.cached_property
+    def blockers(self) -> list[Pending]:
+        """Those calls, or the ones ahead of them on an NCCL communicator."""
+        found = []
+        for call in self.awaited:
+            ahead = [
+                each
+                for each in self.pending
+                if call.status == "unposted"
+                and each.lane == call.lane
+                and each.status != "unposted"
+            ]
+            found += [each for each in (call.lane and ahead) or [call] if each not in found]
+        return found
+
+    @property
+    def store_wait(self) -> StoreWait | None:
+        waits = self.snapshot.store_waits if self.snapshot and not self.ended else []
+        return next((v for v in waits if v.method == INIT or self.missing_keys(v.keys)), None)
+
+    @property
+    def in_init(self) -> bool:
+        return bool(self.store_wait and self.store_wait.method == INIT)
+
+    @property
+    def main_stack(self) -> Stack:
+        return self.snapshot.threads[0].stack if self.snapshot else ()
+
+    def ending(self, was: str = "was") -> str:
+        if self.on_purpose:
+            return f"{was} killed on purpose"
+        if (self.exit_status or 0) < 0:
+            number = -(self.exit_status or 0)
+            return (
+                f"{was} killed by {next((s.name for s in signal.Signals if s == number), number)}"
+            )
+        return f"exited with status {self.exit_status}" if self.exit_status else "ended"
+
+    def state(self) -> RankState:
+        if self.ended:
+            status = "killed" if (self.exit_status or 0) < 0 else "ended"
+            return RankState(status, stack=self.main_stack)  # type: ignore[arg-type]
+        if self.blockers:
+            first = self.blockers[0]
+            return RankState("waiting", first.op, first.op.stack, tuple(first.needs))
+        if wait := self.store_wait:
+            keys = () if self.in_init else self.missing_keys(wait.keys)
+            return RankState("waiting", stack=wait.stack, keys=keys)
+        return RankState("waiting" if self.at_rest else "running", stack=self.main_stack)

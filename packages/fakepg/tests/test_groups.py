@@ -175,7 +175,7 @@ def test_the_store_keeps_keys_and_never_waits(monkeypatch):
 
 def test_every_public_name_is_there_and_documented():
     assert all(getattr(fakepg, name).__doc__ for name in dir(fakepg))
-    assert len(dir(fakepg)) == sum(map(len, fakepg._HOMES.values()))
+    assert [getattr(fakepg, name).__name__ for name in dir(fakepg)] == sorted(fakepg.__all__)
 
 
 def test_import_only_registers_the_backend(python):

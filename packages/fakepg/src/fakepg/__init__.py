@@ -15,13 +15,7 @@ if TYPE_CHECKING:
     from fakepg._mirror.group import FakeProcessGroup
     from fakepg._mirror.init import init
     from fakepg._mirror.store import FakeStore
-    from fakepg._model.errors import (
-        DeadlockError,
-        DesertionError,
-        MismatchError,
-        RankState,
-        WorldError,
-    )
+    from fakepg._model import DeadlockError, DesertionError, MismatchError, RankState, WorldError
     from fakepg._model.file import RecordingError
     from fakepg._model.op import Frame, Group, Op
     from fakepg._model.plan import Plan, PlanError
@@ -60,40 +54,21 @@ __all__ = [
     "spawn",
 ]
 
-# Each is imported on first use, so that `import fakepg` costs next to nothing.
-_HOMES = {
-    "_backend.listeners": ("record",),
-    "_backend.options": ("Options", "forbid_collectives", "options"),
-    "_mirror.group": ("FakeProcessGroup",),
-    "_mirror.init": ("init",),
-    "_mirror.store": ("FakeStore",),
-    "_model.errors": (
-        "DeadlockError",
-        "DesertionError",
-        "MismatchError",
-        "RankState",
-        "WorldError",
-    ),
-    "_model.file": ("RecordingError",),
-    "_model.op": ("Frame", "Group", "Op"),
-    "_model.plan": ("Plan", "PlanError"),
-    "_model.rank_plan": ("RankPlan",),
-    "_model.recording": ("Recording", "load"),
-    "_plan.planner": ("plan",),
-    "_world.spawn": ("spawn",),
-    "_world.spec": ("Fault",),
-}
+# A name comes from the first of these that has it, on first use, so `import fakepg` is quick.
+_MODULES = (
+    *("_model", "_model.file", "_model.recording", "_backend.options", "_backend.listeners"),
+    *("_mirror.store", "_mirror.init", "_mirror.group", "_world.spawn", "_plan.planner"),
+)
 
 if not TYPE_CHECKING:
 
+    @_versions.noted_on_errors()
     def __getattr__(name: str) -> object:
         if name == "__version__":
             return _versions.of_fakepg()
-        for home, names in _HOMES.items():
-            if name in names:
-                with _versions.noted_on_errors():
-                    globals()[name] = getattr(importlib.import_module(f"fakepg.{home}"), name)
-                return globals()[name]
+        for module in _MODULES if name in __all__ else ():
+            if callable(value := getattr(importlib.import_module(f"fakepg.{module}"), name, None)):
+                return globals().setdefault(name, value)
         raise AttributeError(f"module 'fakepg' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

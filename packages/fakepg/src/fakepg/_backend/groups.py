@@ -8,7 +8,6 @@ from typing import Any
 import torch.distributed as dist
 
 from fakepg._backend import BACKEND, core, listeners
-from fakepg._backend.objects import refuse_in_object_call
 from fakepg._backend.options import Options, options
 from fakepg._compat import c10d, linux
 
@@ -45,7 +44,7 @@ def native_core() -> Any:
     native = core.load().native
     if native:
         hooks = (listeners.register_group, listeners.Signature, listeners.make_call)
-        native.connect(*hooks, listeners.numbers, refuse_in_object_call)
+        native.connect(*hooks, listeners.numbers, c10d.refuse_in_object_call)
         listeners.on_change(native.set_listeners)
     return native
 

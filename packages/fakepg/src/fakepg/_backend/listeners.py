@@ -12,9 +12,8 @@ import torch
 
 from fakepg._backend import sites
 from fakepg._compat import c10d
+from fakepg._model import Recording, Run, Spool
 from fakepg._model.op import KINDS, REDUCE_OPS, ROOTED, Group, Op, Shapes, dtype_name
-from fakepg._model.recording import Recording, Run
-from fakepg._model.spool import Spool
 
 
 @dataclasses.dataclass(eq=False, slots=True)

@@ -12,9 +12,10 @@ from typing import Literal
 import torch
 
 from fakepg._compat import cpython, internals
-from fakepg._model.op import Frame
+from fakepg._model import Frame
 
 MOST_FRAMES = 12
+_SCRIPTS = os.path.realpath(sysconfig.get_path("scripts"))
 
 Owner = Literal["user", "library", "machinery"]
 
@@ -82,11 +83,6 @@ def _folders() -> list[tuple[str, Owner]]:
     return [(os.path.realpath(folder) + os.sep, kind) for folder, kind in folders]
 
 
-@functools.cache
-def _scripts() -> str:
-    return os.path.realpath(sysconfig.get_path("scripts"))
-
-
 @functools.lru_cache(maxsize=4096)
 def owner(file: str) -> Owner:
     if file.startswith("<"):  # Typed by the user, or generated.
@@ -99,7 +95,7 @@ def owner(file: str) -> Owner:
         name == "typing_extensions.py"  # Its `deprecated` wraps some of torch's calls.
         or "torchinductor_" in path
         or (compiled and path.startswith(os.path.realpath(compiled) + os.sep))
-        or (folder == _scripts() and not name.endswith(".py"))
+        or (folder == _SCRIPTS and not name.endswith(".py"))
     ):
         return "machinery"
     return next((kind for folder, kind in _folders() if path.startswith(folder)), "user")

@@ -11,17 +11,8 @@ from fakepg._cli.arguments import UsageError
 from fakepg._compat import cpython, versions
 from fakepg._model.file import RecordingError
 
-COMMANDS = {
-    "run": run,
-    "mirror": mirror,
-    "plan": plan,
-    "report": report,
-    "diff": diff,
-    "calibrate": calibrate,
-    "doctor": doctor,
-}
-
-
+_MODULES = (run, mirror, plan, report, diff, calibrate, doctor)
+COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 # These run none of the user's code in their own process.
 _ONLY_LAUNCH = ("run", "plan")
 _USE_TORCH = (*_ONLY_LAUNCH, "mirror", "calibrate")
@@ -53,10 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
+        about = module.__doc__
         module.configure(
-            commands.add_parser(
-                name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
-            )
+            commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         )
     arguments = parser.parse_args(argv)
     status = 1

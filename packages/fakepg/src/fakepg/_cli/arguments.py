@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from fakepg._backend.groups import check_rank
-from fakepg._launch.script import Script
+from fakepg._launch import Script
 
 
 class UsageError(Exception):
@@ -20,10 +20,6 @@ def add_flag(parser: argparse.ArgumentParser, name: str, **settings: object) -> 
         parser.add_argument(other, **{**hidden, "dest": action.dest})  # type: ignore[arg-type]
 
 
-def add_world_size(parser: argparse.ArgumentParser) -> None:
-    add_flag(parser, "--world-size", type=int, metavar="N", help="ranks in the job (required)")
-
-
 def world_size_of(arguments: argparse.Namespace) -> int:
     if arguments.world_size is None:
         raise UsageError("expected --world-size N before the script")
@@ -32,15 +28,6 @@ def world_size_of(arguments: argparse.Namespace) -> int:
     except ValueError as error:
         raise UsageError(error) from None
     return int(arguments.world_size)
-
-
-def add_cuda(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--cuda",
-        choices=("auto", "emulate", "off"),
-        default="auto",
-        help="whether cuda runs on the CPU (auto: if there is no GPU and the script asks for one)",
-    )
 
 
 def writable(flag: str, path: Path, **inputs: str | None) -> Path:
@@ -58,7 +45,14 @@ def writable(flag: str, path: Path, **inputs: str | None) -> Path:
     return path
 
 
-def add_script(parser: argparse.ArgumentParser) -> None:
+def add_script(parser: argparse.ArgumentParser, with_cuda: bool = True) -> None:
+    if with_cuda:
+        about = (
+            "whether cuda runs on the CPU (auto: if there is no GPU and the script asks for one)"
+        )
+        parser.add_argument(
+            "--cuda", choices=("auto", "emulate", "off"), default="auto", help=about
+        )
     parser.add_argument("--out", type=Path, metavar="FILE", help="save a recording of the calls")
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as python -m")
     # One argument, since argparse drops a `--` that follows a positional of its own.

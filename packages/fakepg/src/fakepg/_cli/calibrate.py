@@ -14,12 +14,8 @@ from fakepg._plan import calibration, cluster
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "torchrun --nproc-per-node 8 -m fakepg calibrate --out cluster.toml"
     parser.add_argument("--out", type=Path, metavar="FILE", required=True, help="written by rank 0")
-    parser.add_argument(
-        "--base",
-        choices=cluster.built_in(),
-        default="h100",
-        help="for what cannot be measured (h100)",
-    )
+    about = "for what cannot be measured (h100)"
+    parser.add_argument("--base", choices=cluster.built_in(), default="h100", help=about)
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -1,6 +1,7 @@
 """Run an unchanged torchrun script as one rank of a job of any size, and show what it sends."""
 
 import argparse
+import functools
 import math
 import sys
 
@@ -8,42 +9,21 @@ import torch
 
 from fakepg._backend.listeners import Recorder
 from fakepg._backend.options import Options
-from fakepg._cli.arguments import (
-    UsageError,
-    add_cuda,
-    add_flag,
-    add_script,
-    add_world_size,
-    script_of,
-    world_size_of,
-)
+from fakepg._cli.arguments import UsageError, add_flag, add_script, script_of, world_size_of
 from fakepg._device import emulation
-from fakepg._launch import survey
-from fakepg._launch.job import Job
-from fakepg._launch.rank import run_rank
-from fakepg._launch.script import format_error
+from fakepg._launch import Job, format_error, run_rank, survey
 from fakepg._mirror.peers import MirrorPeers
-from fakepg._model.recording import Run
+from fakepg._model import Run
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_world_size(parser)
-    add_flag(parser, "--rank", type=int, default=0, metavar="R", help="the rank to play (0)")
-    add_flag(
-        parser,
-        "--nproc-per-node",
-        type=int,
-        metavar="N",
-        help="ranks on a node (8, or the largest power of two that divides the world size)",
-    )
-    add_flag(
-        parser,
-        "--reductions",
-        choices=("mirror", "identity"),
-        default="mirror",
-        help="identity leaves reduced values as they are, where N times a value would overflow",
-    )
-    add_cuda(parser)
+    flag = functools.partial(add_flag, parser)
+    flag("--world-size", type=int, metavar="N", help="ranks in the job (required)")
+    flag("--rank", type=int, default=0, metavar="R", help="the rank to play (0)")
+    about = "ranks on a node (8, or the largest power of two that divides the world size)"
+    flag("--nproc-per-node", type=int, metavar="N", help=about)
+    about = "identity leaves reduced values as they are, where N times a value would overflow"
+    flag("--reductions", choices=("mirror", "identity"), default="mirror", help=about)
     add_script(parser)
 
 

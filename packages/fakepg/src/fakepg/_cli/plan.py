@@ -3,44 +3,31 @@
 import argparse
 import contextlib
 import dataclasses
+import functools
 import itertools
 import sys
 from collections.abc import Sequence
 
-from fakepg._cli.arguments import (
-    UsageError,
-    add_flag,
-    add_script,
-    add_world_size,
-    script_of,
-    world_size_of,
-)
-from fakepg._launch.template import Template
-from fakepg._model import text
-from fakepg._model.plan import Plan, PlanError
-from fakepg._model.text import duration
+from fakepg._cli.arguments import UsageError, add_flag, add_script, script_of, world_size_of
+from fakepg._launch import Template
+from fakepg._model import Plan, PlanError, text
 from fakepg._plan import cluster, planner, stages
-from fakepg._plan.spec import PlanSpec
+from fakepg._plan.stages import PlanSpec
 
 MOST_CONFIGURATIONS = 1000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The exit status is 0 if the job fits, 1 if not, and 2 if it cannot be planned."
-    add_world_size(parser)
     names = ", ".join(cluster.built_in())
-    add_flag(parser, "--cluster", default="h100", help=f"a cluster file, or one of {names} (h100)")
-    add_flag(parser, "--steps", type=int, default=3, metavar="N", help="optimizer steps to run (3)")
-    add_flag(parser, "--rank", type=int, metavar="R", help="plan only this rank (0, or each stage)")
-    add_flag(
-        parser,
-        "--sweep",
-        action="append",
-        default=[],
-        metavar="NAME=A,B",
-        help="try each value in place of {NAME} in the script's arguments",
-    )
-    add_script(parser)
+    flag = functools.partial(add_flag, parser)
+    flag("--world-size", type=int, metavar="N", help="ranks in the job (required)")
+    flag("--cluster", default="h100", help=f"a cluster file, or one of {names} (h100)")
+    flag("--steps", type=int, default=3, metavar="N", help="optimizer steps to run (3)")
+    flag("--rank", type=int, metavar="R", help="plan only this rank (0, or each stage)")
+    about = "try each value in place of {NAME} in the script's arguments"
+    flag("--sweep", action="append", default=[], metavar="NAME=A,B", help=about)
+    add_script(parser, with_cuda=False)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -111,11 +98,8 @@ def _sweep(spec: PlanSpec, template: Template, sweeps: dict[str, list[str]]) -> 
     rows = [[*sweeps, "MFU", "step", "reserved", ""]]
     for values, plan in plans:
         room = text.size(abs(plan.room))
-        figures = [
-            f"{plan.mfu:.1%}",
-            duration(plan.step_seconds),
-            text.size(plan.worst.peak_reserved),
-        ]
+        reserved = text.size(plan.worst.peak_reserved)
+        figures = [f"{plan.mfu:.1%}", text.duration(plan.step_seconds), reserved]
         rows.append([*values, *figures, f"fits, {room} to spare" if plan.fits else f"{room} over"])
     print("\n".join(text.columns(rows + failures, range(len(sweeps) + 3))))
     return 2 if not plans else 0 if plans[0][1].fits else 1

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import os
 import re
 import signal
@@ -10,16 +11,11 @@ from pathlib import Path
 
 import torch
 
-from fakepg._cli.arguments import UsageError, add_cuda, add_flag, add_script, script_of
+from fakepg._cli.arguments import UsageError, add_flag, add_script, script_of
 from fakepg._compat import internals
 from fakepg._device import emulation
-from fakepg._launch import survey
-from fakepg._launch.job import Job
-from fakepg._launch.template import Template
-from fakepg._model.errors import WorldError
-from fakepg._model.ranks import describe_ranks
-from fakepg._model.recording import Run
-from fakepg._model.spool import Packed
+from fakepg._launch import Job, Template, survey
+from fakepg._model import Packed, Run, WorldError, describe_ranks
 from fakepg._world.spec import Fault, WorldSpec
 
 # torchrun's flags that mean nothing on one machine with no network and no restarts.
@@ -34,33 +30,23 @@ _IGNORED = (
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "torchrun's flags for rendezvous, restarts and logs are accepted and ignored."
-    add_flag(parser, "--nproc-per-node", default="1", metavar="N", help="ranks on each node (1)")
-    add_flag(parser, "--nnodes", default="1", metavar="N", help="nodes to simulate (1)")
-    add_flag(
-        parser,
-        "--semantics",
-        choices=("gloo", "nccl"),
-        help="whose rules to hold the job to (those of the backend that it asks for)",
-    )
-    add_flag(parser, "--show-ranks", metavar="LIST", help="print the output of these only: 0,4-7")
-    add_flag(parser, "--local-ranks-filter", metavar="LIST", help="the same, by local rank")
-    add_flag(parser, "--timeout", type=float, metavar="SECONDS", help="then show stacks and stop")
-    add_flag(parser, "--shuffle", type=int, metavar="SEED", help="vary the order of completions")
-    add_flag(
-        parser,
-        "--inject",
-        action="append",
-        default=[],
-        metavar="FAULT",
-        help="kill:RANK@CALL, raise:RANK@CALL or delay:RANK@CALL:SECONDS",
-    )
-    add_flag(parser, "--master-port", help=argparse.SUPPRESS)
-    for flag in _IGNORED:
-        add_flag(parser, flag, help=argparse.SUPPRESS)
+    flag = functools.partial(add_flag, parser)
+    flag("--nproc-per-node", default="1", metavar="N", help="ranks on each node (1)")
+    flag("--nnodes", default="1", metavar="N", help="nodes to simulate (1)")
+    about = "whose rules to hold the job to (those of the backend that it asks for)"
+    flag("--semantics", choices=("gloo", "nccl"), help=about)
+    flag("--show-ranks", metavar="LIST", help="print the output of these only: 0,4-7")
+    flag("--local-ranks-filter", metavar="LIST", help="the same, by local rank")
+    flag("--timeout", type=float, metavar="SECONDS", help="then show stacks and stop")
+    flag("--shuffle", type=int, metavar="SEED", help="vary the order of completions")
+    about = "kill:RANK@CALL, raise:RANK@CALL or delay:RANK@CALL:SECONDS"
+    flag("--inject", action="append", default=[], metavar="FAULT", help=about)
+    flag("--master-port", help=argparse.SUPPRESS)
+    for name in _IGNORED:
+        flag(name, help=argparse.SUPPRESS)
     parser.add_argument("-r", "-t", dest="tee", help=argparse.SUPPRESS)
-    for flag in ("--standalone", "--run-path"):
-        add_flag(parser, flag, action="store_true", help=argparse.SUPPRESS)
-    add_cuda(parser)
+    for name in ("--standalone", "--run-path"):
+        flag(name, action="store_true", help=argparse.SUPPRESS)
     add_script(parser)
 
 

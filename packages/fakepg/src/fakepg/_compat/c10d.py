@@ -4,9 +4,9 @@ import collections
 import gc
 import itertools
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from types import FrameType
 from typing import Any
 
 import torch
@@ -26,17 +26,19 @@ SPLITS_KEEP_ORDER = torch.__version__ >= "2.14"
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 """torch 2.13 renames it."""
 
+_splits: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)  # By parent.
 _OBJECT_RECEIVERS = ("broadcast_object_list", "scatter_object_list", "recv_object_list")
 
 
-def object_call() -> str | None:
-    """The function that receives Python objects which this thread is in, if there is one."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if frame.f_code.co_name in _OBJECT_RECEIVERS and frame.f_globals is vars(c10d):
-            return frame.f_code.co_name
-        frame = frame.f_back
-    return None
+def refuse_in_object_call() -> None:
+    """Raise if this thread is receiving a Python object, which no rank is there to send."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if (call := frame.f_code.co_name) in _OBJECT_RECEIVERS and frame.f_globals is vars(c10d):
+            raise RuntimeError(
+                f"{call}: this rank receives an object from a rank that does not run in mirror "
+                "mode. Play the source rank, or run every rank in world mode (`fakepg run`, "
+                "`fakepg.spawn`)"
+            )
 
 
 def is_init_barrier_key(key: str) -> bool:
@@ -53,10 +55,10 @@ def creating_mixed_group() -> bool:
 
     torch does not pass this to a backend, so read it from the caller.
     """
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals is not vars(c10d):
-        frame = frame.f_back
-    config = frame.f_locals.get("backend_config") if frame else None
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    config = next(
+        (f.f_locals.get("backend_config") for f in frames if f.f_globals is vars(c10d)), None
+    )
     return config is not None and len(set(config.get_device_backend_map().values())) > 1
 
 
@@ -109,14 +111,20 @@ class PrivateGroupMethods(dist.ProcessGroup):
         pass
 
 
+class _EmptyBackend(torch._C._distributed_c10d.Backend):
+    """From 2.15, torch's C++ needs a group to have a backend. Every call on this one raises."""
+
+    def getBackendName(self) -> str:
+        return "fakepg"
+
+
 class PrivateBackendMethods(PrivateGroupMethods):
     """Those that it calls on a group that has no C++ backend, passed on to plain names."""
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         PrivateGroupMethods.__init__(self, store, rank, size)
         if torch.__version__ >= "2.15":
-            # torch's C++ asks a default backend what it supports. This one supports nothing.
-            attach_backend(self, torch._C._distributed_c10d.Backend(rank, size))
+            attach_backend(self, _EmptyBackend(rank, size))
 
     @property
     def _device_types(self) -> list[torch.device]:
@@ -185,18 +193,16 @@ def monitored_barrier(
 
 def split_group(torch_split_group: Any) -> Callable[..., Any]:
     """torch's function, also for a group that is not bound to a GPU."""
-    numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
     def split(*args: Any, **kwargs: Any) -> Any:
         if c10d._get_default_group().bound_device_id is not None:
             return torch_split_group(*args, **kwargs)
-        return _split_group(numbers, *args, **kwargs)
+        return _split_group(*args, **kwargs)
 
     return split
 
 
 def _split_group(
-    numbers: dict[str, Iterator[int]],
     parent_pg: dist.ProcessGroup | None = None,
     split_ranks: list[list[int]] | None = None,
     timeout: timedelta | None = None,
@@ -213,7 +219,7 @@ def _split_group(
             f"split_group: expected ranks from 0 to {len(ranks) - 1}, got {outside[0]}"
         )
     # A name that is equal on every member, whichever other groups each is in.
-    name: Any = f"{parent.group_name}.{next(numbers[parent.group_name])}"
+    name: Any = f"{parent.group_name}.{next(_splits[parent.group_name])}"
     for index, split in enumerate(split_ranks):
         if parent.rank() in split:
             name += f".{index}"

@@ -51,10 +51,6 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if IS_LINUX else os.cpu_count() or 1
 
 
-def open_files() -> int:
-    return len(os.listdir("/proc/self/fd"))
-
-
 def resident_memory() -> int:
     return (_number("/proc/self/status", "VmRSS:") or 0) << 10
 

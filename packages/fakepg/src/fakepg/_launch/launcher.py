@@ -10,12 +10,12 @@ import functools
 import os
 import pickle
 import selectors
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from fakepg._backend import groups
-from fakepg._launch.forkserver import kill_group
+from fakepg._launch import forkserver
 from fakepg._launch.link import Link
 from fakepg._launch.output import Pipe, Screen
 from fakepg._launch.process import Surroundings
@@ -42,9 +42,9 @@ class Launcher(abc.ABC, Generic[P]):
     error: type[Exception]
     """For a failure of the launch itself."""
 
-    def __init__(self, template: Template, screen: Screen) -> None:
+    def __init__(self, template: Template, size: int, shown: Collection[int] | None) -> None:
         self.ranks: dict[int, P] = {}
-        self.screen = screen
+        self.screen = Screen(size, shown)
         self._template = template
         self._selector = selectors.DefaultSelector()
         self._selector.register(template.socket, selectors.EVENT_READ, self._hear_template)
@@ -122,13 +122,13 @@ class Launcher(abc.ABC, Generic[P]):
             self._template.close()
         for rank in self.living():
             if not self._stopped:  # The template may have died before it could do this.
-                kill_group(rank.pid)
+                forkserver.kill_group(rank.pid)
             self._forget(rank)
         self._selector.close()
 
     def _hear_template(self) -> None:
         try:
-            (kind, *details), files = self._template.receive()
+            (kind, *details), files = forkserver.receive(self._template.socket)
         except ConnectionError:
             raise self.error(
                 "the process that forks the ranks has ended. If it printed no reason, it may have "
@@ -162,26 +162,26 @@ class Launcher(abc.ABC, Generic[P]):
         if pipe.held:
             self._holding.add(pipe)
         if not pipe.open:
-            self._unregister([pipe.descriptor])
+            self._unregister(pipe.descriptor)
         return more
 
     def _hear(self, rank: P) -> bool:
         messages = rank.link.receive()
         if not rank.link.open:
-            self._unregister([rank.link.socket.fileno()])
+            self._unregister(rank.link.socket.fileno())
         for message in messages or ():
             self.heard(rank, *message)
         return messages is not None
 
-    def _unregister(self, descriptors: Iterable[int]) -> None:
-        for descriptor in descriptors:
-            with contextlib.suppress(KeyError):
-                self._selector.unregister(descriptor)
+    def _unregister(self, descriptor: int) -> None:
+        with contextlib.suppress(KeyError):
+            self._selector.unregister(descriptor)
 
     def _forget(self, rank: P) -> None:
         rank.alive = False
-        self._unregister([rank.link.socket.fileno(), *(pipe.descriptor for pipe in rank.pipes)])
+        self._unregister(rank.link.socket.fileno())
         rank.link.socket.close()
         for pipe in rank.pipes:
             pipe.open = False
+            self._unregister(pipe.descriptor)
             os.close(pipe.descriptor)

@@ -54,12 +54,7 @@ class Peers(abc.ABC):
             Patch(c10d.MODULES, "rendezvous", by(self._rendezvous), "It uses the network"),
             Patch("torch.distributed", "TCPStore", by(TCPStore), "It opens a port"),
             Patch(c10d.MODULES, "monitored_barrier", by(c10d.monitored_barrier), "It wants gloo"),
-            Patch(
-                c10d.MODULES,
-                "split_group",
-                by(c10d.split_group(dist.split_group)),
-                "It wants a GPU",
-            ),
+            Patch(c10d.MODULES, "split_group", c10d.split_group, "It wants a GPU"),
         ]
         stack.enter_context(applied(patches))
 

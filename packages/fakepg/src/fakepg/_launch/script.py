@@ -60,11 +60,8 @@ def exit_status(stop: SystemExit) -> int:
 
 def own_traceback(error: BaseException) -> TracebackType | None:
     """The error's traceback, from the first frame that is not the launcher's."""
-    launcher = (
-        os.path.dirname(os.path.dirname(__file__)) + os.sep,
-        "<frozen runpy>",
-        runpy.__file__,
-    )
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    launcher = (package, "<frozen runpy>", runpy.__file__)
     start: TracebackType | None = error.__traceback__
     while start and start.tb_frame.f_code.co_filename.startswith(launcher):
         start = start.tb_next

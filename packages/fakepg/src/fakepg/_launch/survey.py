@@ -15,18 +15,15 @@ _MOST_FILES = 300
 def asks_for_cuda(script: Script) -> bool:
     """Whether the script, or a module beside it that it imports, speaks of a GPU."""
     folder = Path.cwd() if script.is_module else Path(script.target).resolve().parent
-    left = (
-        _files_of(script.target, [str(folder), *sys.path])
-        if script.is_module
-        else [Path(script.target)]
-    )
+    path = [str(folder), *sys.path]
+    left = _files_of(script.target, path) if script.is_module else [Path(script.target)]
     seen: set[Path] = set()
     while left and len(seen) < _MOST_FILES:
-        if (path := left.pop()) in seen:
+        if (file := left.pop()) in seen:
             continue
-        seen.add(path)
+        seen.add(file)
         try:
-            tree = ast.parse(path.read_bytes())
+            tree = ast.parse(file.read_bytes())
         except (OSError, SyntaxError, ValueError):
             continue
         for node in ast.walk(tree):
@@ -34,7 +31,7 @@ def asks_for_cuda(script: Script) -> bool:
                 node.value = ast.Constant("")  # A docstring asks for nothing.
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 names = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
-                left += [file for name in names for file in _files_of(name, [str(folder)])]
+                left += [each for name in names for each in _files_of(name, [str(folder)])]
         if _ASKS.search(ast.unparse(tree).encode(errors="replace")):
             return True
     return False

@@ -9,7 +9,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -64,9 +63,6 @@ class Template:
         with contextlib.suppress(ConnectionError):  # It has ended, and `receive` says so.
             forkserver.send(self.socket, *request, files=files)
 
-    def receive(self) -> tuple[tuple[Any, ...], list[int]]:
-        return forkserver.receive(self.socket)
-
     def is_idle(self) -> bool:
         if self not in _open:
             return False
@@ -86,18 +82,16 @@ class Template:
 
 _open: set[Template] = set()
 _idle: list[Template] = []
-_idle_lock = threading.Lock()
 
 
 @contextlib.contextmanager
 def borrowed(preload: Sequence[str]) -> Iterator[Template]:
     """A template that stays warm for the next world. Worlds that run at once get one each."""
-    with _idle_lock:
-        template = _idle.pop() if _idle else None
-    if template and not template.is_idle():
-        template.close()
-        template = None
-    template = template or Template.started(preload)
+    try:
+        while not (template := _idle.pop()).is_idle():
+            template.close()
+    except IndexError:
+        template = Template.started(preload)
     try:
         yield template
     finally:

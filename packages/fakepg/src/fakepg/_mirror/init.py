@@ -1,7 +1,6 @@
 """`fakepg.init`."""
 
 import operator
-from types import TracebackType
 
 import torch.distributed as dist
 
@@ -20,9 +19,7 @@ class Initialised:
     def __enter__(self) -> dist.ProcessGroup:
         return self._group
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *error: object) -> None:
         if dist.group.WORLD is self._group:
             dist.destroy_process_group()
 
@@ -44,12 +41,8 @@ def init(
             "there is a default group already. Call torch.distributed.destroy_process_group() "
             "first, or use `with fakepg.init(...)`"
         )
-    dist.init_process_group(
-        BACKEND,
-        rank=operator.index(rank),
-        world_size=operator.index(world_size),
-        store=FakeStore(),
-        pg_options=Options(error_on_collective, reductions),
-    )
+    rank, size = operator.index(rank), operator.index(world_size)
+    chosen = Options(error_on_collective, reductions)
+    dist.init_process_group(BACKEND, None, None, size, rank, FakeStore(), pg_options=chosen)
     assert dist.group.WORLD is not None
     return Initialised(dist.group.WORLD)

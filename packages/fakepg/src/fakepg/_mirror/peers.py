@@ -1,6 +1,7 @@
 """The rest of a job of which only one rank runs."""
 
 import contextlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +9,9 @@ import torch.distributed as dist
 
 from fakepg._backend.groups import native_core
 from fakepg._backend.options import Options
-from fakepg._compat.patching import applied
-from fakepg._launch import survey
-from fakepg._launch.job import Job
-from fakepg._launch.peers import Peers
-from fakepg._launch.script import Script
-from fakepg._mirror import checkpoints
+from fakepg._compat import internals
+from fakepg._compat.patching import Patch, applied
+from fakepg._launch import Job, Peers, Script, survey
 from fakepg._mirror.store import FakeStore
 
 
@@ -27,10 +25,31 @@ class MirrorPeers(Peers):
     def connect(self, job: Job, stack: contextlib.ExitStack) -> None:
         super().connect(job, stack)
         if not (isinstance(job.body, Script) and survey.is_light(job.body)):  # It takes a second.
-            stack.enter_context(applied([checkpoints.PATCH]))
+            patch = Patch(
+                *internals.SAVE_CHECKPOINT, _unless_sharded, "A job should run on past it"
+            )
+            stack.enter_context(applied([patch]))
 
     def store(self, url: str | None) -> dist.Store:
         return self._store
 
     def of_group(self, name: str, ranks: Sequence[int], rank: int, **_: bool) -> Any:
         return native_core().mirror_peers(self._planned)
+
+
+def _unless_sharded(real: Any) -> Any:
+    from torch.distributed.checkpoint import CheckpointException, Metadata
+
+    def save(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return real(*args, **kwargs)
+        except CheckpointException as error:
+            # torch finds that the other ranks' parts are missing before it writes anything.
+            if any(
+                stack[-1].name != internals.SAVE_FAILURE for _, stack in error.failures.values()
+            ):
+                raise
+        print("fakepg: a sharded checkpoint was not written: one rank lacks it", file=sys.stderr)
+        return Metadata({})
+
+    return save

@@ -6,12 +6,14 @@ import json
 import os
 import secrets
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, get_type_hints
 
 from fakepg._model.op import KINDS, REDUCE_OPS, Frame, Group, Op
 from fakepg._model.ranks import runs
+from fakepg._model.schema import reader
 
 FORMAT = "fakepg-recording"
 VERSION = 1
@@ -22,7 +24,8 @@ MOST_GROUP_RANKS = 2**24
 MOST_RANKS_IN_ALL = 2**26
 """In the different groups of a file. A few bytes can describe millions."""
 
-T = TypeVar("T")
+_CALL_FIELDS = {n: reader(k) for n, k in get_type_hints(Op).items() if n not in ("group", "stack")}
+_DAMAGE = (gzip.BadGzipFile, zlib.error, json.JSONDecodeError, UnicodeError, RecursionError)
 
 
 class RecordingError(ValueError):
@@ -39,15 +42,8 @@ def compress(lines: Iterable[bytes]) -> bytes:
 
 
 def define_group(slot: int, group: Group) -> bytes:
-    return encode(
-        {
-            "group": slot,
-            "name": group.name,
-            "description": group.description,
-            "mesh_dim": group.mesh_dim,
-            "ranks": [(run.start, run.stop, run.step) for run in runs(group.ranks)],
-        }
-    )
+    ranks = [(run.start, run.stop, run.step) for run in runs(group.ranks)]
+    return encode({"group": slot, **vars(group), "ranks": ranks})
 
 
 def define_stack(slot: int, stack: tuple[Frame, ...]) -> bytes:
@@ -55,9 +51,7 @@ def define_stack(slot: int, stack: tuple[Frame, ...]) -> bytes:
 
 
 def define_call(slot: int, op: Op, group: int, stack: int) -> bytes:
-    fields = {
-        name: value for name in _CALL_FIELDS if (value := getattr(op, name)) not in (None, ())
-    }
+    fields = {name: v for name in _CALL_FIELDS if (v := getattr(op, name)) not in (None, ())}
     return encode({"call": slot, "in": group, "at": stack, **fields})
 
 
@@ -68,14 +62,13 @@ def write(
     path = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():
         raise OSError(f"cannot save a recording over {path}, which is not a regular file")
+    end = {"end": calls, **{key: value for key, value in findings.items() if value}}
     partial = path.with_name(f".fakepg-{secrets.token_hex(6)}.partial")
     try:
         with open(partial, "xb") as file:
             file.write(compress([encode({"format": FORMAT, "version": VERSION, "job": job})]))
             file.writelines(body)
-            file.write(
-                compress([encode({"end": calls, **{k: v for k, v in findings.items() if v}})])
-            )
+            file.write(compress([encode(end)]))
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
@@ -96,7 +89,7 @@ class Reader:
             header = json.loads(self._lines.readline(2**16))
         except EOFError:
             raise self._cut() from None
-        except (gzip.BadGzipFile, zlib.error, ValueError, RecursionError):
+        except (*_DAMAGE, ValueError):
             header = None
         if not isinstance(header, dict) or header.get("format") != FORMAT:
             raise RecordingError(
@@ -109,7 +102,7 @@ class Reader:
             )
         job = header.get("job")
         if not isinstance(job, dict):
-            raise self._damaged("its header has no job")
+            raise damaged(self._name, "its header has no job")
         self.job: dict[str, Any] = job
         self.findings: dict[str, Any] = {}  # The last line, once the body has been read.
 
@@ -119,31 +112,22 @@ class Reader:
         try:
             while line := self._lines.readline(MOST_LINE_BYTES):
                 if not line.endswith(b"\n"):
-                    raise self._damaged("a line has no end")
+                    raise damaged(self._name, "a line has no end")
                 if line.startswith(b"{") and b'"end"' in line[:8]:
                     self.findings = json.loads(line)
                     if self.findings.get("end") != calls or self._lines.read(1):
-                        raise self._damaged("its last line does not match its calls")
+                        raise damaged(self._name, "its last line does not match its calls")
                     return
                 calls += not line.startswith(b"{")
                 yield line
         except EOFError:
             pass
-        except (
-            gzip.BadGzipFile,
-            zlib.error,
-            json.JSONDecodeError,
-            UnicodeError,
-            RecursionError,
-        ) as error:
-            raise self._damaged(str(error)) from None
+        except _DAMAGE as error:
+            raise damaged(self._name, str(error)) from None
         raise self._cut()
 
     def _cut(self) -> RecordingError:
         return RecordingError(f"{self._name} is cut short. Copy it again, or record again")
-
-    def _damaged(self, how: str) -> RecordingError:
-        return damaged(self._name, how)
 
 
 def damaged(name: str, how: str) -> RecordingError:
@@ -165,55 +149,24 @@ def decode(lines: Iterable[bytes], name: str) -> Iterator[Op]:
             if "call" in entry:
                 fields = {n: read(entry[n]) for n, read in _CALL_FIELDS.items() if n in entry}
                 op = Op(group=groups[entry["in"]], stack=stacks[entry["at"]], **fields)
+                if op.kind not in KINDS or op.reduce_op not in (None, *REDUCE_OPS):
+                    raise ValueError(f"there is no call {op.kind!r} by {op.reduce_op!r}")
                 calls[_slot(entry["call"])] = op
             elif "group" in entry:
-                groups[_slot(entry["group"])] = _group(entry, members)
+                named = reader(Group)({**entry, "ranks": []})
+                ranks = members[tuple(range(*run) for run in entry["ranks"])]
+                groups[_slot(entry["group"])] = replace(named, ranks=ranks)
             else:
-                stacks[_slot(entry["stack"])] = _tuple_of(_frame)(entry["frames"])
+                stacks[_slot(entry["stack"])] = reader(tuple[Frame, ...])(entry["frames"])
         except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
             what = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
             raise damaged(name, f"line {number}: {what}") from None
 
 
-def _count(value: Any) -> int:
-    if type(value) is not int or not 0 <= value < 2**63:
-        raise ValueError(f"expected a count, got {value!r}")
-    return value
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"expected text, got {value!r}")
-    return value
-
-
 def _slot(value: Any) -> int:
-    if _count(value) >= SLOTS:
+    if reader(int)(value) >= SLOTS:
         raise ValueError(f"expected a slot below {SLOTS}, got {value}")
     return int(value)
-
-
-def _one_of(choices: tuple[str, ...]) -> Callable[[Any], str]:
-    def read(value: Any) -> str:
-        if value not in choices:
-            raise ValueError(f"expected one of {', '.join(choices)}, got {value!r}")
-        return str(value)
-
-    return read
-
-
-def _tuple_of(read: Callable[[Any], T]) -> Callable[[Any], tuple[T, ...]]:
-    def read_all(values: Any) -> tuple[T, ...]:
-        if not isinstance(values, list):
-            raise ValueError(f"expected a list, got {values!r}")
-        return tuple(map(read, values))
-
-    return read_all
-
-
-def _frame(values: Any) -> Frame:
-    file, line, function, code = values
-    return Frame(_text(file), _count(line), _text(function), _text(code))
 
 
 class _Members(dict[tuple[range, ...], tuple[int, ...]]):
@@ -229,27 +182,3 @@ class _Members(dict[tuple[range, ...], tuple[int, ...]]):
             raise ValueError(f"its groups have more than {MOST_RANKS_IN_ALL:,} ranks in all")
         self[spans] = tuple(rank for span in spans for rank in span)
         return self[spans]
-
-
-def _group(entry: dict[str, Any], members: _Members) -> Group:
-    ranks = members[tuple(range(*run) for run in entry["ranks"])]
-    mesh_dim = None if entry["mesh_dim"] is None else _text(entry["mesh_dim"])
-    return Group(_text(entry["name"]), _text(entry["description"]), mesh_dim, ranks)
-
-
-_CALL_FIELDS: dict[str, Callable[[Any], Any]] = {
-    "kind": _one_of(KINDS),
-    "rank": _count,
-    "dtypes": _tuple_of(_text),
-    "input_shapes": _tuple_of(_tuple_of(_count)),
-    "output_shapes": _tuple_of(_tuple_of(_count)),
-    "sent_bytes": _count,
-    "received_bytes": _count,
-    "input_splits": _tuple_of(_count),
-    "output_splits": _tuple_of(_count),
-    "root": _count,
-    "peer": _count,
-    "reduce_op": _one_of(REDUCE_OPS),
-    "tag": _count,
-    "phase": _text,
-}

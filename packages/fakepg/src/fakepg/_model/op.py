@@ -11,17 +11,8 @@ if TYPE_CHECKING:
 
 # In the order of `Kind` in csrc/op.h, and of c10d's ReduceOp.
 KINDS = (
-    "broadcast",
-    "all_reduce",
-    "reduce",
-    "all_gather",
-    "gather",
-    "scatter",
-    "reduce_scatter",
-    "all_to_all",
-    "send",
-    "recv",
-    "barrier",
+    *("broadcast", "all_reduce", "reduce", "all_gather", "gather", "scatter", "reduce_scatter"),
+    *("all_to_all", "send", "recv", "barrier"),
 )
 REDUCE_OPS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM")
 ROOTED = ("broadcast", "reduce", "gather", "scatter")

@@ -74,15 +74,11 @@ def step_line(plan: Plan) -> str:
 
 
 def stage_rows(plan: Plan) -> list[list[str]]:
-    return [["rank", "allocated", "reserved", "busy"]] + [
-        [
-            str(r.rank),
-            text.size(r.peak_allocated),
-            text.size(r.peak_reserved),
-            duration(r.step_seconds),
-        ]
-        for r in plan.ranks
-    ]
+    rows = [["rank", "allocated", "reserved", "busy"]]
+    for rank in plan.ranks:
+        sizes = map(text.size, (rank.peak_allocated, rank.peak_reserved))
+        rows.append([str(rank.rank), *sizes, duration(rank.step_seconds)])
+    return rows
 
 
 def report(plan: Plan) -> str:

@@ -98,17 +98,8 @@ def memory_rows(rank: RankPlan) -> list[list[str]]:
 def traffic_rows(rank: RankPlan) -> list[list[str]]:
     rows = [["group", "kind", "calls", "time", "exposed", "line", ""]]
     for group, kind, line, code, calls, seconds, exposed in rank.traffic:
-        rows.append(
-            [
-                group,
-                kind,
-                f"{calls:,}",
-                duration(seconds),
-                duration(exposed),
-                line,
-                text.plain(code, 48),
-            ]
-        )
+        times = (duration(seconds), duration(exposed))
+        rows.append([group, kind, f"{calls:,}", *times, line, text.plain(code, 48)])
     return rows
 
 
@@ -116,11 +107,6 @@ def group_rows(rank: RankPlan) -> list[list[str]]:
     rows = [["group", "time", "exposed"]]
     for group in dict.fromkeys(each.group for each in rank.traffic):
         own = [each for each in rank.traffic if each.group == group]
-        rows.append(
-            [
-                group,
-                duration(sum(t.seconds for t in own)),
-                duration(sum(t.exposed_seconds for t in own)),
-            ]
-        )
+        times = (sum(t.seconds for t in own), sum(t.exposed_seconds for t in own))
+        rows.append([group, *map(duration, times)])
     return rows

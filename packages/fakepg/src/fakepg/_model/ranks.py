@@ -19,18 +19,17 @@ def runs(ranks: Sequence[int]) -> list[range]:
     return found
 
 
+def _describe_run(run: range) -> str:
+    if len(run) == 1:
+        return str(run[0])
+    return f"{run[0]}-{run[-1]}" if run.step == 1 else f"{run[0]}, {run[1]}, ..., {run[-1]}"
+
+
 def describe_ranks(ranks: Sequence[int], most: int = 4) -> str:
     """As "rank 3", "ranks 1-255" or "ranks 0, 8, ..., 120", in at most `most` runs."""
     if len(ranks) == 1:
         return f"rank {ranks[0]}"
     found = runs(ranks)
-    words = [
-        str(run[0])
-        if len(run) == 1
-        else f"{run[0]}-{run[-1]}"
-        if run.step == 1
-        else f"{run[0]}, {run[1]}, ..., {run[-1]}"
-        for run in found[:most]
-    ]
+    words = map(_describe_run, found[:most])
     rest = sum(map(len, found[most:]))
     return f"ranks {', '.join(words)}" + (f" and {rest} more" if rest else "")

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fakepg._model import file, plan_json, summary
+from fakepg._model import file, schema, summary
 from fakepg._model.op import Op
 from fakepg._model.plan import Plan
+from fakepg._model.rank_plan import KINDS
 from fakepg._model.spool import Spool
 
 
@@ -86,7 +87,10 @@ def read(path: str | os.PathLike[str]) -> Run:
         collections.deque(file.decode(map(spool.add_line, reader.body()), name), maxlen=0)
     plan, fault = reader.findings.get("plan"), reader.findings.get("fault")
     try:
-        plan = None if plan is None else plan_json.from_json(plan)
+        plan = schema.reader(Plan | None, most=2**100)(plan)
+        samples = [sample for rank in plan.ranks for sample in rank.memory] if plan else []
+        if (plan and not plan.ranks) or any(len(each.allocated) != len(KINDS) for each in samples):
+            raise ValueError("it is incomplete")
     except (KeyError, TypeError, ValueError) as error:
         raise file.damaged(name, f"its plan: {str(error)[:200]}") from None
     return Run(spool, reader.job, plan, None if fault is None else str(fault))

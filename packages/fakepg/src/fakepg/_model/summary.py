@@ -56,14 +56,11 @@ def cells(summary: list[Row]) -> list[list[str]]:
     several = len({rank for row in summary for rank in row.ranks}) > 1
     cells = [["group", "size", "kind", "calls", "sent", "received", "by", "line", ""]]
     for row in summary:
-        line = text.place(row.source, row.phase)
+        sizes = (text.size(row.sent_bytes), text.size(row.received_bytes))
+        where = (describe_ranks(sorted(row.ranks)), text.place(row.source, row.phase))
+        code = text.plain(row.source.code, 48) if row.source else ""
         cells.append(
-            [
-                *(row.group, f"{row.group_size:,}", row.kind, f"{row.calls:,}"),
-                *(text.size(row.sent_bytes), text.size(row.received_bytes)),
-                *(describe_ranks(sorted(row.ranks)), line),
-                text.plain(row.source.code, 48) if row.source else "",
-            ]
+            [row.group, f"{row.group_size:,}", row.kind, f"{row.calls:,}", *sizes, *where, code]
         )
     calls, sent, received = _totals(summary).values()
     cells.append(["total", "", "", f"{calls:,}", text.size(sent), text.size(received), "", "", ""])
@@ -71,13 +68,11 @@ def cells(summary: list[Row]) -> list[list[str]]:
 
 
 def as_json(summary: list[Row]) -> dict[str, Any]:
-    return {
-        **_totals(summary),
-        "rows": [
-            {**vars(row), "source": row.source and vars(row.source), "ranks": sorted(row.ranks)}
-            for row in summary
-        ],
-    }
+    plain = [
+        {**vars(r), "source": r.source and vars(r.source), "ranks": sorted(r.ranks)}
+        for r in summary
+    ]
+    return {**_totals(summary), "rows": plain}
 
 
 def _totals(summary: list[Row]) -> dict[str, int]:

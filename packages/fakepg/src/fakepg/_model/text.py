@@ -34,10 +34,6 @@ def columns(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> list[s
     """Lines with the cells aligned: to the left, or for the columns in `right`, to the right."""
     cells = [[plain(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(width) if index in right else cell.ljust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    ]
+    pads = [str.rjust if index in right else str.ljust for index in range(len(widths))]
+    padded = (zip(pads, row, widths, strict=True) for row in cells)
+    return ["  ".join(pad(cell, width) for pad, cell, width in row).rstrip() for row in padded]

@@ -60,13 +60,9 @@ class Placing(CudaOnCpu):
             self._note(f"{func.__name__.strip('_')}() gave stand-ins")
         elif func is F.rms_norm or func is torch.rms_norm:
             return fused.rms_norm(*args, **kwargs)
-        elif (
-            func is F.dropout
-            and kwargs["training"]
-            and 0 < kwargs["p"] < 1
-            and not kwargs["inplace"]
-        ):
-            return torch.native_dropout(args[0], kwargs["p"], True)[0]  # Its mask is of bytes.
+        elif func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
+            if not kwargs["inplace"]:
+                return torch.native_dropout(args[0], kwargs["p"], True)[0]  # Its mask is of bytes.
         elif args and type(args[0]) is list and dispatcher.is_foreach_of_dtensors(func, args[0]):
             return dispatcher.foreach_locally(func, args, kwargs)
         if device is None:
@@ -146,44 +142,22 @@ def patches(note: Callable[[str], None]) -> list[Patch]:
         return (lambda function: function) if model is None else model
 
     streams = "FSDP on a CPU mesh uses these, and they decide what overlaps"
+    frees = "FSDP frees a parameter by resizing its storage to zero, and later asks its size"
+    scores = "A GPU keeps no matrix of scores"
+    foreach = "On a GPU, optimizers default to foreach, which needs more memory"
+    flex_attention = flex.replacement(fused.flex_attention(note))
     return [
         Patch("torch.cpu", "Stream", by(gpu.Stream), streams),
         Patch("torch.cpu", "Event", by(gpu.Event), streams),
         Patch("torch.cpu", "stream", by(gpu.on_stream), streams),
         Patch("torch.cpu", "current_stream", giving(lambda: gpu.present.stream), streams),
-        Patch(
-            "torch:UntypedStorage",
-            "resize_",
-            _of_storage(_resize),
-            "FSDP frees a parameter by resizing its storage to zero",
-        ),
-        Patch(
-            "torch:UntypedStorage",
-            "size nbytes",
-            _of_storage(lambda _, block: block.size),
-            "FSDP asks what it has freed",
-        ),
-        Patch(
-            "torch.nn.functional",
-            "scaled_dot_product_attention",
-            fused.attention,
-            "A GPU keeps no matrix of scores",
-        ),
-        Patch(
-            flex.MODULE,
-            "flex_attention",
-            by(flex.replacement(fused.flex_attention(note))),
-            "The same",
-        ),
-        Patch(flex.MODULE, "create_block_mask", by(fused.create_block_mask), "The same"),
-        Patch(
-            *dispatcher.FOREACH_DEVICES,
-            giving(lambda: ["cpu"]),
-            "On a GPU, optimizers default to foreach, which needs more memory",
-        ),
-        Patch(
-            *dispatcher.FSDP_CHUNKS, by(_Chunks), "It makes a tensor for every rank, and uses two"
-        ),
+        Patch("torch:UntypedStorage", "resize_", _of_storage(_resize), frees),
+        Patch("torch:UntypedStorage", "size nbytes", _of_storage(lambda _, b: b.size), frees),
+        Patch("torch.nn.functional", "scaled_dot_product_attention", fused.attention, scores),
+        Patch(flex.MODULE, "flex_attention", by(flex_attention), scores),
+        Patch(flex.MODULE, "create_block_mask", by(fused.create_block_mask), scores),
+        Patch(*dispatcher.FOREACH_DEVICES, giving(lambda: ["cpu"]), foreach),
+        Patch(*dispatcher.FSDP_CHUNKS, by(_Chunks), "It makes a tensor for each rank, to use two"),
         Patch("torch", "compile", by(compile_), "A compiled kernel would touch the memory"),
         Patch("torch", "save", save, "A plan writes no checkpoint"),
         Patch("torch", "load", load, "A script may load what it has saved"),

@@ -1,16 +1,16 @@
 """The planned GPU: a clock for each stream, and its memory."""
 
 import collections
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fakepg._backend.listeners import Signature
 from fakepg._device.gpu import Gpu, Mark, Stream
-from fakepg._model import text
-from fakepg._model.op import Op
-from fakepg._model.rank_plan import Span, Traffic
+from fakepg._model import Op, Span, Traffic, text
 from fakepg._plan import network
 from fakepg._plan.cluster import Cluster
 from fakepg._plan.memory import Memory
+from fakepg._plan.pipeline import Message
 
 _MOST_SPANS = 20_000
 
@@ -66,12 +66,9 @@ class PlannedGpu(Gpu):
         if stream is self.main:
             step.compute += seconds
             spans = self._work[-1]
-            if (
-                spans
-                and spans[-1].name == label
-                and start - spans[-1].start - spans[-1].seconds < 1e-9
-            ):
-                start, seconds = spans[-1].start, spans.pop().seconds + seconds
+            last = spans[-1] if spans else None
+            if last and last.name == label and start - last.start - last.seconds < 1e-9:
+                start, seconds = last.start, spans.pop().seconds + seconds
             spans.append(Span("compute", label, start, seconds))
 
     def communicate(self, call: Signature) -> Mark:
@@ -85,18 +82,14 @@ class PlannedGpu(Gpu):
                 self.accounts.allocator.capacity -= self.cluster.allowance_communicator
         lane: object = call.group
         if op.peer is not None:
-            placement, lane = (
-                network.Placement.of((op.rank, op.peer), self.cluster),
-                (op.kind, op.peer),
-            )
+            placement = network.Placement.of((op.rank, op.peer), self.cluster)
+            lane = (op.kind, op.peer)
         issued = self.stream.mark.time
         start = max(issued, self._busy_until[lane])
-        transfer = TimedCall(
-            op, issued, start, network.seconds(op.kind, op.bytes, placement, self.cluster)
-        )
-        self.transfers.append(transfer)
-        self._busy_until[lane] = start + transfer.seconds
-        return Mark(start + transfer.seconds, transfer)
+        seconds = network.seconds(op.kind, op.bytes, placement, self.cluster)
+        self.transfers.append(transfer := TimedCall(op, issued, start, seconds))
+        self._busy_until[lane] = start + seconds
+        return Mark(start + seconds, transfer)
 
     def end_step(self) -> None:
         self.steps[-1].end = self.main.mark.time
@@ -124,6 +117,13 @@ class PlannedGpu(Gpu):
         longest = sorted(spans, key=lambda span: -span.seconds)[:_MOST_SPANS]
         moved = [span._replace(start=max(span.start - step.start, 0)) for span in longest]
         return step, tuple(traffic), tuple(sorted(moved, key=lambda span: span.start))
+
+    def messages(self) -> Iterator[Message]:
+        for each in self.transfers:
+            if (peer := each.op.peer) is not None:
+                is_send = each.op.kind == "send"
+                time = each.issued if is_send or each.needed is None else each.needed
+                yield Message(is_send, peer, time, each.seconds)
 
     # What the script may ask.
 

@@ -14,7 +14,7 @@ import torch
 from fakepg._compat import dispatcher as private
 from fakepg._compat import internals
 from fakepg._compat.dispatcher import Operator
-from fakepg._model.plan import PlanError
+from fakepg._model import PlanError
 from fakepg._plan import kernels
 from fakepg._plan.device import PlannedGpu
 from fakepg._plan.memory import ACTIVATIONS, Tag

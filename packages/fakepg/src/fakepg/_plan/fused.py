@@ -35,18 +35,11 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def attention(real: Any) -> Any:
-    def attend(
-        query: Any,
-        key: Any,
-        value: Any,
-        attn_mask: Any = None,
-        dropout_p: float = 0.0,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+    def attend(*args: Any, **kwargs: Any) -> Any:
         # The CPU's fused kernel keeps what a GPU's does, but takes no dropout, which keeps nothing.
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
-            return real(query, key, value, attn_mask, 0.0, *args, **kwargs)
+            kwargs.pop("dropout_p", None)
+            return real(*args[:4], *[0.0] * (len(args) > 4), *args[5:], **kwargs)
 
     return attend
 

@@ -9,13 +9,11 @@ import torch
 
 from fakepg._backend import groups
 from fakepg._compat import versions
-from fakepg._launch.script import Script
-from fakepg._launch.template import Template
-from fakepg._model.plan import Plan, PlanError
-from fakepg._model.recording import Run
+from fakepg._launch import Script, Template
+from fakepg._model import Plan, PlanError, Run
 from fakepg._plan import cluster as clusters
 from fakepg._plan import pipeline, stages
-from fakepg._plan.spec import PlanSpec
+from fakepg._plan.stages import PlanSpec
 
 
 @versions.noted_on_errors()
@@ -81,9 +79,8 @@ def record(spec: PlanSpec, template: Template, output: int | None) -> Run:
             notes.append("the stages' sends and receives do not match, so the bubble is unknown")
         else:
             seconds = max(seconds, joint)
-            bubble = max(
-                0.0, 1 - sum(each.plan.step_seconds for each in ranks) / len(ranks) / seconds
-            )
+            busy = sum(each.plan.step_seconds for each in ranks) / len(ranks)
+            bubble = max(0.0, 1 - busy / seconds)
     flops = sum(each.plan.flops for each in ranks) / len(ranks)
     whole = Plan(
         cluster=spec.cluster.name,

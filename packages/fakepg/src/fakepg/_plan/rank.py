@@ -9,20 +9,15 @@ from fakepg._backend.listeners import Recorder
 from fakepg._backend.options import Options
 from fakepg._compat import dispatcher, patching
 from fakepg._device import emulation, gpu
-from fakepg._launch import process, survey
-from fakepg._launch.link import Link
-from fakepg._launch.rank import run_rank
-from fakepg._launch.script import format_error
+from fakepg._launch import Link, format_error, process, run_rank, survey
 from fakepg._mirror.peers import MirrorPeers
-from fakepg._model.rank_plan import RankPlan
-from fakepg._model.spool import Packed
+from fakepg._model import Packed, RankPlan
 from fakepg._plan import calls
 from fakepg._plan.collectives import Collectives
 from fakepg._plan.device import PlannedGpu
 from fakepg._plan.dispatch import Accounting
-from fakepg._plan.pipeline import Message
 from fakepg._plan.relay import Relay
-from fakepg._plan.spec import Planned, PlanSpec
+from fakepg._plan.stages import Planned, PlanSpec
 from fakepg._plan.training import Training
 
 _MOST_NOTES = 40
@@ -52,11 +47,10 @@ def main(spec: PlanSpec, rank: int, link: Link) -> None:
 
 @contextlib.contextmanager
 def _device(accounting: Accounting, steps: int, note: Callable[[str], None]) -> Iterator[None]:
+    placing = calls.Placing(accounting, note)
     with (
         gpu.using(accounting.gpu),
-        emulation.emulating(
-            calls.Placing(accounting, note), lambda: dispatcher.entered(accounting)
-        ),
+        emulation.emulating(placing, lambda: dispatcher.entered(accounting)),
         patching.applied(calls.patches(note)),
         dispatcher.selecting_everything(),
         Training(accounting, steps).watching(),
@@ -84,15 +78,5 @@ def _result(rank: int, device: PlannedGpu, notes: list[str], recorded: Packed) -
         timeline=timeline,
         **device.accounts.summary(),
     )
-    messages = [
-        Message(
-            t.op.kind == "send",
-            t.op.peer,
-            t.issued if t.op.kind == "send" or t.needed is None else t.needed,
-            t.seconds,
-        )
-        for t in device.transfers
-        if t.op.peer is not None
-    ]
     ends = [each.end for each in device.steps[:-1]]
-    return Planned(plan, steps, ends, messages, notes, recorded)
+    return Planned(plan, steps, ends, [*device.messages()], notes, recorded)

@@ -7,9 +7,9 @@ import collections
 
 import torch
 
-from fakepg._backend import objects
-from fakepg._launch.link import Link
-from fakepg._model.op import Op
+from fakepg._compat import c10d
+from fakepg._launch import Link
+from fakepg._model import Op
 
 Key = tuple[int, int | None, str, int]  # The sender, the receiver if it is one, the group, a count.
 
@@ -44,7 +44,7 @@ class Relay:
             pass
         values = replies[0][0] if replies else None
         if values is None or values.size != into.numel():
-            objects.refuse_in_object_call()
+            c10d.refuse_in_object_call()
             return False
         into.numpy()[...] = values.reshape(into.shape)
         return True

@@ -1,20 +1,46 @@
 """Launches the first planned rank, and each rank that a running one exchanges with."""
 
 import contextlib
+import math
 import os
+from dataclasses import dataclass
 from typing import Any
 
 from fakepg._compat import internals
-from fakepg._launch.launcher import Launcher, Process
-from fakepg._launch.output import Screen
-from fakepg._launch.template import Template
-from fakepg._model.plan import PlanError
+from fakepg._launch import Job, Launcher, Process, Script, Template
+from fakepg._model import Packed, PlanError, RankPlan
+from fakepg._plan.cluster import Cluster
+from fakepg._plan.pipeline import Message
 from fakepg._plan.relay import Key
-from fakepg._plan.spec import Planned, PlanSpec
 
 MOST_STAGES = 64
 _ENTRY = "fakepg._plan.rank"  # It is slow to import, and only the template needs it.
 PRELOAD = (*internals.HEAVY_MODULES, _ENTRY)
+
+
+@dataclass(frozen=True)
+class PlanSpec:
+    script: Script
+    world_size: int
+    cluster: Cluster
+    steps: int
+    rank: int | None
+    """None plans rank 0, and each rank that a planned one sends to or receives from."""
+
+    @property
+    def job(self) -> Job:
+        size, gpus = self.world_size, self.cluster.node_gpus
+        return Job(self.script, size, size if size <= gpus else math.gcd(gpus, size))
+
+
+@dataclass(frozen=True)
+class Planned:
+    plan: RankPlan
+    steps: int
+    step_ends: list[float]
+    messages: list[Message]
+    notes: list[str]
+    recorded: Packed
 
 
 def run(spec: PlanSpec, template: Template, output: int | None) -> dict[int, Planned]:
@@ -38,7 +64,7 @@ class _Stages(Launcher[Process]):
     process, error = Process, PlanError
 
     def __init__(self, spec: PlanSpec, template: Template, nowhere: int) -> None:
-        super().__init__(template, Screen(spec.world_size, shown=()))
+        super().__init__(template, spec.world_size, shown=())
         self.running: set[int] = set()
         self.planned: dict[int, Planned] = {}
         self.failure: str | None = None

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import optimizer as optimizers
 
 from fakepg._compat import dispatcher, internals
-from fakepg._launch.rank import Stop
+from fakepg._launch import Stop
 from fakepg._plan.calls import blocks_of
 from fakepg._plan.dispatch import Accounting
 from fakepg._plan.memory import GRADIENTS, PARAMETERS, STATE
@@ -81,7 +81,7 @@ class Training:
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._depth -= 1
         # Not before the step: its closure may run the modules, which know the parameters' names.
-        for parameter in _parameters(optimizer):
+        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
             _mark(parameter, parameter, PARAMETERS)
             _mark_gradient(parameter)
             for value in dispatcher.tree_leaves(optimizer.state.get(parameter, {})):
@@ -99,10 +99,6 @@ class Training:
         is_part = passes == self._counted_after and passes[1] != -1
         self._counted_after, self._parts = passes, self._parts + 1 if is_part else 0
         return not is_part or self._parts > _MOST_PARTS
-
-
-def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _mark(tensor: Any, parameter: torch.Tensor, kind: int) -> None:

@@ -5,34 +5,27 @@ import re
 _PREFIXES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
 _SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ns": 1e-9}
 _NUMBER = r"(\d{1,3}(?:,\d{3})+\.\d+|(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
-# Far past any machine. Outside of these, a plan's arithmetic would overflow.
-_RANGES = {
-    "size": (0, 1e24),
-    "bandwidth": (0.1, 1e24),
-    "rate": (0.1, 1e24),
-    "time": (0, 1e6),
-    "fraction": (1e-9, 1),
-}
-EXAMPLES = {
-    "size": '"80 GiB" or "80GB"',
-    "bandwidth": '"400 Gb/s" or "450 GB/s"',
-    "rate": '"989 TFLOP/s"',
-    "time": '"5 us"',
-    "fraction": '"80%"',
+# An example, and bounds far past any machine. Outside of them, a plan's arithmetic would overflow.
+_KINDS = {
+    "size": ('"80 GiB" or "80GB"', 0, 1e24),
+    "bandwidth": ('"400 Gb/s" or "450 GB/s"', 0.1, 1e24),
+    "rate": ('"989 TFLOP/s"', 0.1, 1e24),
+    "time": ('"5 us"', 0, 1e6),
+    "fraction": ('"80%"', 1e-9, 1),
 }
 
 
 def parse(value: object, kind: str) -> float:
     """In bytes, bytes a second, FLOP a second, seconds, or as a fraction. Raises ValueError."""
+    example, least, most = _KINDS[kind]
     if kind == "fraction" and type(value) in (int, float):
         value = f"{value * 100}%" if 0 < value <= 1 else value  # type: ignore[operator]
     found = re.fullmatch(_NUMBER + r"\s*(.*)", value.strip()) if isinstance(value, str) else None
     if type(value) in (int, float) or (found and not found[2]):
-        raise ValueError(f"{value!r} has no unit. Write it as {EXAMPLES[kind]}")
+        raise ValueError(f"{value!r} has no unit. Write it as {example}")
     if not found or (scale := _scale(re.sub(r"\s", "", found[2]), kind)) is None:
-        raise ValueError(f"expected a {kind} such as {EXAMPLES[kind]}, got {value!r}")
+        raise ValueError(f"expected a {kind} such as {example}, got {value!r}")
     number = float(found[1].replace(",", "").replace("_", "")) * scale
-    least, most = _RANGES[kind]
     if number > most:
         raise ValueError(f"{value!r} is too large")
     if number < least:

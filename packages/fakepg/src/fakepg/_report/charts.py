@@ -4,24 +4,14 @@ import functools
 from collections.abc import Callable, Iterable
 from html import escape
 
-from fakepg._model import text
-from fakepg._model.plan import Plan
+from fakepg._model import Plan, text
 from fakepg._model.rank_plan import KINDS, RankPlan, Sample, Span
-from fakepg._model.text import duration
 
 _WIDTH, _LEFT, _RIGHT = 1000, 150, 12
 _PLOT = _WIDTH - _LEFT - _RIGHT
 _COLOURS = ("#3b6fb6", "#e08a2e", "#3d9a6a", "#a05fb4", "#d9b52c", "#8b949e", "#d1584f", "#2aa7b8")
-_WORK = {"forward": 0, "backward": 1, "optimizer": 2, "recompute": 4, "other": 5}
-_CALLS = {
-    "all_gather": 7,
-    "reduce_scatter": 3,
-    "all_reduce": 6,
-    "send": 0,
-    "recv": 2,
-    "barrier": 1,
-    "broadcast": 4,
-}
+_SHADES = {"forward": 0, "backward": 1, "optimizer": 2, "recompute": 4, "send": 0, "recv": 2}
+_SHADES |= {"all_gather": 7, "reduce_scatter": 3, "all_reduce": 6, "barrier": 1, "broadcast": 4}
 
 
 def safe(value: object, most: int = 500) -> str:
@@ -90,7 +80,7 @@ def memory(plan: Plan, rank: RankPlan) -> str:
             free = min(y + 4, free - 13)
             parts.append(_tag("line", class_=name, x1=_LEFT, x2=_LEFT + _PLOT, y1=y, y2=y))
             parts.append(_label(f"{name} {text.size(size)}", max(free, 10)))
-    parts += _axis(height + 16, [duration(end * index / 4) for index in range(5)])
+    parts += _axis(height + 16, [text.duration(end * index / 4) for index in range(5)])
     return _svg("Memory over time", height + 22, parts, {k: i for i, k in enumerate(KINDS)})
 
 
@@ -113,16 +103,16 @@ def timeline(ranks: dict[int, list[Span]], has_times: bool) -> str:
             parts.append(_tag("rect", class_="lane", x=_LEFT, y=y, width=_PLOT, height=17))
             for _, name, begin, seconds in (span for span in spans if span.lane == lane):
                 kind = name.partition(" ")[0]
-                used[kind] = {**_WORK, **_CALLS}.get(kind, 5)
+                used[kind] = _SHADES.get(kind, 5)
                 x = _LEFT + _PLOT * (begin - start) / length
                 width = max(_PLOT * seconds / length * (1 if has_times else 0.92), 0.3)
-                detail = duration(seconds) if has_times else f"call {begin + 1:,.0f}"
+                detail = text.duration(seconds) if has_times else f"call {begin + 1:,.0f}"
                 title, fill = _tag("title", f"{safe(name)}: {detail}"), _COLOURS[used[kind]]
                 parts.append(_tag("rect", title, x=x, y=y, width=width, height=17, fill=fill))
             y += 20
         y += 5
     if has_times:
-        labels = [duration(length * index / 4) for index in range(5)]
+        labels = [text.duration(length * index / 4) for index in range(5)]
     else:
         labels = [f"call {start + 1:,.0f}", f"call {start + length:,.0f}"]
     return _svg("Timeline by rank", y + 16, parts + _axis(y + 10, labels), used)

@@ -3,10 +3,7 @@
 import collections
 import os
 
-from fakepg._model import summary, text
-from fakepg._model.plan import Plan
-from fakepg._model.recording import Run
-from fakepg._model.text import duration
+from fakepg._model import Plan, Run, summary, text
 
 Key = tuple[str, int, str, str, str, str]
 
@@ -30,21 +27,20 @@ def _change(old: str, new: str) -> str:
     return old if old == new else f"{old} -> {new}"
 
 
+def _size_change(old: int, new: int) -> str:
+    looks_same = old != new and text.size(old) == text.size(new)
+    return f"{new - old:+,} B" if looks_same else _change(text.size(old), text.size(new))
+
+
 def communication(before: Run, after: Run) -> list[str]:
     (old, old_places), (new, new_places) = _totals(before), _totals(after)
     rows = [["group", "size", "kind", "calls", "sent", "received", "line", ""]]
     for key, place in {**old_places, **new_places}.items():
         if (was := old[key]) != (now := new[key]):
-            sizes = [
-                _change(text.size(a), text.size(b))
-                if text.size(a) != text.size(b) or a == b
-                else f"{b - a:+,} B"
-                for a, b in zip(was[1:], now[1:], strict=True)
-            ]
+            sizes = map(_size_change, was[1:], now[1:])
             calls = _change(f"{was[0]:,}", f"{now[0]:,}")
-            rows.append(
-                [key[0], f"{key[1]:,}", key[2], calls, *sizes, place, text.plain(key[5], 48)]
-            )
+            group, size, kind, *_, code = key
+            rows.append([group, f"{size:,}", kind, calls, *sizes, place, text.plain(code, 48)])
     return text.columns(rows, (1, 3, 4, 5)) if rows[1:] else []
 
 
@@ -63,7 +59,9 @@ def memory(before: Plan, after: Plan, tolerance: float) -> list[str]:
         for name, (a, b) in {**parts, **peaks}.items()
         if a != b
     ]
-    rows.append(["step", _change(duration(before.step_seconds), duration(after.step_seconds)), ""])
+    rows.append(
+        ["step", _change(text.duration(before.step_seconds), text.duration(after.step_seconds)), ""]
+    )
     rows.append(
         ["verdict", _change(*("fits" if p.fits else "does not fit" for p in (before, after))), ""]
     )

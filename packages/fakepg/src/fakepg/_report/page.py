@@ -2,12 +2,12 @@
 
 from collections.abc import Container, Sequence
 
-from fakepg._model import summary, text
+from fakepg._model import Run, summary, text
 from fakepg._model.plan import Plan, stage_rows, step_line, verdict
 from fakepg._model.rank_plan import group_rows, holders, memory_rows, traffic_rows
-from fakepg._model.recording import Run
-from fakepg._report import charts, timeline
+from fakepg._report import charts
 from fakepg._report.charts import safe
+from fakepg._report.trace import spans_by_rank
 
 MOST_RANKS, MOST_CALLS, MOST_ROWS = 32, 300, 200
 
@@ -79,13 +79,10 @@ def page(run: Run, title: str) -> str:
     else:
         parts.append(f'<p class="verdict">{run.spool.calls:,} calls. No fault was recorded.</p>')
 
-    ranks = timeline.by_rank(run, MOST_CALLS)
+    ranks = spans_by_rank(run, MOST_CALLS)
     shown = dict(list(ranks.items())[:MOST_RANKS])
-    heading = (
-        "Timeline of the last step"
-        if plan
-        else f"Each rank's calls in order, up to its last {MOST_CALLS}"
-    )
+    in_order = f"Each rank's calls in order, up to its last {MOST_CALLS}"
+    heading = "Timeline of the last step" if plan else in_order
     heading += f" (the first {MOST_RANKS} of {len(ranks):,} ranks)" * (len(ranks) > MOST_RANKS)
     parts += [f"<h2>{heading}</h2>", charts.timeline(shown, plan is not None)]
     if plan and (slowest := plan.slowest).traffic:

@@ -1,14 +1,28 @@
 """A trace in Chrome's JSON format, which Perfetto opens."""
 
+import collections
 import itertools
 import json
 from typing import Any
 
+from fakepg._model import Run, Span, text
 from fakepg._model.rank_plan import KINDS
-from fakepg._model.recording import Run
-from fakepg._report import timeline
 
 MOST_CALLS = 100_000
+
+
+def spans_by_rank(run: Run, most_calls: int) -> dict[int, list[Span]]:
+    """A plan has times. Any other run gives each rank's last `most_calls` calls, a second each."""
+    if run.plan is not None:
+        return {rank.rank: list(rank.timeline) for rank in run.plan.ranks}
+    counts: collections.Counter[int] = collections.Counter()
+    spans: dict[int, collections.deque[Span]] = {}
+    for op in run:
+        name = f"{op.kind} {text.place(op.source, op.phase)}"
+        own = spans.setdefault(op.rank, collections.deque(maxlen=most_calls))
+        own.append(Span(str(op.group), name, counts[op.rank], 1))
+        counts[op.rank] += 1
+    return {rank: list(spans[rank]) for rank in sorted(spans)}
 
 
 def trace(run: Run) -> str:
@@ -22,7 +36,7 @@ def trace(run: Run) -> str:
     def name(what: str, value: str, **place: int) -> None:
         events.append({"ph": "M", "name": f"{what}_name", "args": {"name": value}, **place})
 
-    for rank, spans in timeline.by_rank(run, MOST_CALLS).items():
+    for rank, spans in spans_by_rank(run, MOST_CALLS).items():
         process, shift = next(numbers), 0.0
         name("process", f"rank {rank}", pid=process)
         if plan := ranks.get(rank):

@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 
 from fakepg._backend import sites
 from fakepg._compat import cpython
-from fakepg._launch.link import Link
-from fakepg._model.spool import Packed, Spool
+from fakepg._launch import Link
+from fakepg._model import Packed, Spool
 from fakepg._world.call_log import CallLog
 from fakepg._world.snapshot import Snapshot, StoreWait, Thread
 
@@ -67,12 +67,7 @@ class Agent:
                     reply.extend(rest)
                     answered.release()
                     continue
-                question: Any = {
-                    "snapshot": self.snapshot,
-                    "wakeful": self._wakeful,
-                    "recorded": self.recorded,
-                }[kind]
-                self.tell("answer", ticket, question(*rest))
+                self.tell("answer", ticket, getattr(self, kind)(*rest))
 
     def die(self) -> NoReturn:
         sys.stdout.flush()
@@ -86,12 +81,10 @@ class Agent:
 
     def snapshot(self) -> Snapshot:
         frames = cpython.frames_by_thread()
+        waits = dict(self._store_waits).items()
         return Snapshot(
             pending=self.log.pending(),
-            store_waits=[
-                StoreWait(method, keys, sites.stack_of(frames.get(thread)))
-                for thread, (method, keys) in dict(self._store_waits).items()
-            ],
+            store_waits=[StoreWait(*wait, sites.stack_of(frames.get(id))) for id, wait in waits],
             threads=[_describe(thread, frames) for thread in self._threads()],
             histories=self.log.histories(),
             creations=list(self.log.creations),
@@ -101,7 +94,7 @@ class Agent:
         main = threading.main_thread()
         return [main, *(t for t in threading.enumerate() if t not in (main, self._thread))]
 
-    def _wakeful(self, idle: Collection[int]) -> list[Thread]:
+    def wakeful(self, idle: Collection[int]) -> list[Thread]:
         """Those of the `idle` threads that could yet get this rank moving.
 
         An idle thread sleeps until a time or reads from outside, so in principle any could. But

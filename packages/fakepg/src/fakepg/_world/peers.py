@@ -18,9 +18,8 @@ from fakepg._backend import BACKEND, groups
 from fakepg._backend.options import Options
 from fakepg._compat import c10d
 from fakepg._compat.patching import Patch, applied, by
-from fakepg._launch.job import Job
-from fakepg._launch.peers import Peers
-from fakepg._model.op import Group
+from fakepg._launch import Job, Peers
+from fakepg._model import Group
 from fakepg._world.agent import Agent
 from fakepg._world.snapshot import INIT
 from fakepg._world.spec import WorldSpec

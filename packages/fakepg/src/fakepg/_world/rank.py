@@ -8,10 +8,8 @@ from typing import Any, NoReturn
 from fakepg._backend import groups
 from fakepg._backend.listeners import Recorder
 from fakepg._device import emulation
-from fakepg._launch import pickling, process, raised, script
-from fakepg._launch.link import Link
-from fakepg._launch.rank import Outcome, run_rank
-from fakepg._model.errors import DesertionError
+from fakepg._launch import Link, Outcome, pickling, process, raised, run_rank, script
+from fakepg._model import DesertionError
 from fakepg._world import debugger
 from fakepg._world.agent import Agent
 from fakepg._world.peers import WorldPeers

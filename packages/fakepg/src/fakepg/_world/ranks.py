@@ -7,12 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from fakepg._launch.launcher import Launcher, Process
-from fakepg._launch.output import Screen
+from fakepg._launch import Launcher, Process, Template
 from fakepg._launch.raised import Raised
-from fakepg._launch.template import Template
-from fakepg._model.errors import WorldError
-from fakepg._model.spool import Packed
+from fakepg._model import Packed, WorldError
 from fakepg._world.snapshot import Snapshot
 from fakepg._world.spec import WorldSpec
 from fakepg._world.store import Store
@@ -43,7 +40,7 @@ class Ranks(Launcher[Rank]):
     process, error = Rank, WorldError
 
     def __init__(self, spec: WorldSpec, template: Template, table: Any) -> None:
-        super().__init__(template, Screen(spec.job.world_size, spec.shown_ranks))
+        super().__init__(template, spec.job.world_size, spec.shown_ranks)
         self.failed: Rank | None = None
         """The first rank that raised, crashed or exited with an error."""
         self.endings = 0

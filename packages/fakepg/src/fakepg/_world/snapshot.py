@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fakepg._model.op import Frame, Group, Op
+from fakepg._model import Frame, Group, Op
 
 Stack = tuple[Frame, ...]
 

@@ -42,15 +42,9 @@ def spawn(
     if not isinstance(args, tuple | list):
         raise TypeError(f"expected args to be a tuple, got a {type(args).__name__}. Pass (value,)")
     body = functools.partial(fn, *args, **(kwargs or {}))
-    return run_function(
-        body,
-        world_size,
-        semantics=semantics,
-        faults=tuple(faults),
-        shuffle=shuffle,
-        timeout=timeout,
-        cuda="emulate" if cuda and not internals.has_gpu() else "off",
-    )
+    device = "emulate" if cuda and not internals.has_gpu() else "off"
+    settings: dict[str, Any] = {"faults": tuple(faults), "shuffle": shuffle, "timeout": timeout}
+    return run_function(body, world_size, semantics, cuda=device, **settings)
 
 
 @versions.noted_on_errors()

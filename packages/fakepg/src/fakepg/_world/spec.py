@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fakepg._launch.job import Job
+from fakepg._launch import Job
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,10 @@ from collections.abc import Callable
 
 from fakepg._backend import groups
 from fakepg._compat import linux
+from fakepg._launch import Template
 from fakepg._launch.forkserver import raise_file_limit
 from fakepg._launch.raised import Raised
-from fakepg._launch.template import Template
-from fakepg._model import text
-from fakepg._model.errors import MismatchError, WorldError
-from fakepg._model.spool import Packed
+from fakepg._model import MismatchError, Packed, WorldError, text
 from fakepg._world import rank as rank_process
 from fakepg._world import verdict
 from fakepg._world.ranks import Rank, Ranks
@@ -54,7 +52,7 @@ def check_room(world_size: int) -> None:
         )
     if world_size > native.MOST_RANKS:
         raise WorldError(f"a world has at most {native.MOST_RANKS:,} ranks. {advice}")
-    files = 3 * world_size + linux.open_files() + 16
+    files = 3 * world_size + len(os.listdir("/dev/fd")) + 16
     if files > (limit := raise_file_limit()):
         raise WorldError(
             f"{world_size:,} ranks need {files:,} open files, and the limit is {limit:,}. "
@@ -208,16 +206,11 @@ class _Supervisor:
             number: rank.exit_status or 0 for number, rank in launcher.ranks.items() if rank.ended
         }
         snapshots = launcher.ask("snapshot", dict.fromkeys(launcher.living(), ()), seconds)
+        last = {number: rank.last_snapshot for number, rank in launcher.ranks.items()} | snapshots
+        killed = {number for number, rank in launcher.ranks.items() if rank.killed}
         return [
-            RankView(
-                number,
-                snapshots.get(number) or (rank.last_snapshot if rank else None),
-                ended.get(number),
-                on_purpose=bool(rank and rank.killed),
-                missing_keys=launcher.store.missing,
-            )
-            for number in range(self._size)
-            for rank in [launcher.ranks.get(number)]
+            RankView(n, last.get(n), ended.get(n), n in killed, launcher.store.missing)
+            for n in range(self._size)
         ]
 
     def _failure(self, rank: Rank) -> Exception:

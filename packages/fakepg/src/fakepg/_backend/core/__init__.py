@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import os
-import sys
+import struct
 import threading
 import warnings
 from dataclasses import dataclass
@@ -49,11 +49,8 @@ def _choose() -> Core:
     except build.BuildError as error:
         if wanted == "native":
             raise RuntimeError(f"FAKEPG_CORE=native, but {error}") from None
-        warnings.warn(
-            f"fakepg is using its slower pure-Python backend, because {error}",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+        slower = "fakepg is using its slower pure-Python backend"
+        warnings.warn(f"{slower}, because {error}", RuntimeWarning, stacklevel=1)
         return Core(None, str(error))
 
 
@@ -83,17 +80,12 @@ def _import(binary: Path) -> Any:
     # Loading a cut library kills the process. An ELF file ends with its section table.
     with open(binary, "rb") as file:
         header = file.read(64)
-    if header.startswith(b"\x7fELF"):
-        table, size, count = (
-            int.from_bytes(header[start:stop], sys.byteorder)
-            for start, stop in ((40, 48), (58, 60), (60, 62))
-        )
-        if binary.stat().st_size < table + size * count:
-            raise ImportError(f"{binary} is cut short")
+    table, size, count = struct.unpack("=40xQ10xHH2x", header.ljust(64, b"\xff"))
+    if header.startswith(b"\x7fELF") and binary.stat().st_size < table + size * count:
+        raise ImportError(f"{binary} is cut short")
 
     spec = importlib.util.spec_from_file_location("fakepg._native", binary)
-    assert spec is not None
-    assert spec.loader is not None
+    assert spec and spec.loader  # noqa: PT018
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

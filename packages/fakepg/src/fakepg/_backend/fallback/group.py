@@ -13,8 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fakepg._backend import BACKEND, listeners, sites
-from fakepg._backend.fallback.rule import Arguments, Side, Transfer, answer, check
-from fakepg._backend.objects import refuse_in_object_call
+from fakepg._backend.fallback.rule import Arguments, Side, answer, check
 from fakepg._backend.options import Options, open_forbidding_blocks
 from fakepg._compat import c10d
 from fakepg._model.op import KINDS, REDUCE_OPS
@@ -121,7 +120,7 @@ class PythonGroup(c10d.PrivateBackendMethods):
             call.refuse("called with error_on_collective=True")
         check(call, rank, size)
         if any(given is None for given, _ in call.transfers):
-            refuse_in_object_call()
+            c10d.refuse_in_object_call()
         started, completed, waited = listeners.events
         if started:
             started(seen := self._describe(call))
@@ -254,11 +253,9 @@ class PythonGroup(c10d.PrivateBackendMethods):
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_splits: Any, input_splits: Any, opts: Any = None
     ) -> PythonWork:
-        transfer: Transfer = (
-            Side("packed", [input], [int(split) for split in input_splits]),
-            Side("packed", [output], [int(split) for split in output_splits]),
-        )
-        return self._run(Arguments("all_to_all", [transfer]))
+        given = Side("packed", [input], [*map(int, input_splits)])
+        taken = Side("packed", [output], [*map(int, output_splits)])
+        return self._run(Arguments("all_to_all", [(given, taken)]))
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> PythonWork:
         return self._run(Arguments("send", [(_whole("send", tensors), None)], dstRank, tag=tag))
@@ -311,13 +308,9 @@ class PythonGroup(c10d.PrivateBackendMethods):
         if self.rank() not in ranks:
             return None
         name = group_name or f"{self._name}:split:{ranks}"
-        group = PythonGroup(
-            dist.PrefixStore(f"{name}/", self.get_group_store()),
-            ranks.index(self.rank()),
-            [self._ranks[rank] for rank in ranks],
-            self.options,
-            self.supports_coalescing,
-        )
+        store = dist.PrefixStore(f"{name}/", self.get_group_store())
+        own, members = ranks.index(self.rank()), [self._ranks[rank] for rank in ranks]
+        group = PythonGroup(store, own, members, self.options, self.supports_coalescing)
         group.setGroupName(name)
         group.setGroupDesc(group_desc or f"{self._description}:split")
         return group

@@ -1,14 +1,14 @@
 """From the ranks' snapshots to an error that explains them."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from fakepg._launch.raised import Raised
-from fakepg._model.errors import DeadlockError, DesertionError, MismatchError, WorldError
-from fakepg._model.op import Op
+from fakepg._model import DeadlockError, DesertionError, MismatchError, Op, WorldError
 from fakepg._world.snapshot import NEW_GROUP, Pending, Thread
 from fakepg._world.verdict import advice, fields, layout, parting
+from fakepg._world.verdict.parting import Parting
 from fakepg._world.verdict.rank_view import RankView
 
 Views = Sequence[RankView]
@@ -26,12 +26,8 @@ def mismatch(views: Views) -> MismatchError | None:
         for call in view.pending:
             meetings.setdefault(call.meeting, []).append((view.rank, call))
     # A rank that was too busy to answer may hold the other side.
-    disputes = (
-        calls
-        for calls in meetings.values()
-        if len(calls) > 1 and any(call.status == "disputed" for _, call in calls)
-    )
-    met = next(disputes, None)
+    sides = (calls for calls in meetings.values() if len(calls) > 1)
+    met = next((calls for calls in sides if any(c.status == "disputed" for _, c in calls)), None)
     if met is None:
         return None
 
@@ -59,13 +55,7 @@ def mismatch(views: Views) -> MismatchError | None:
     closings = [closing] * (not parted or (field != "kind" and not parted.before_the_fault))
     if {op.phase for op in ops.values()} == {"backward", None}:
         closings.append(advice.UNEVEN_INPUTS)
-    report = layout.report(
-        headline,
-        layout.rows(entries, len(views)),
-        advice.about_exceptions(views),
-        *_about(parted, views),
-        *closings,
-    )
+    report = _report([headline, layout.rows(entries, len(views))], views, parted, *closings)
     common = _common(views, parted)
     return MismatchError(report, group=group, field=field, call=number, ops=ops, **common)
 
@@ -101,19 +91,9 @@ def _desertion(views: Views) -> DesertionError | None:
     elif not known and not parted:
         paired = op and op.kind in ("send", "recv")
         closing = advice.PAIRED_CALLS if paired else f"{advice.SAME_CALLS}."
-    report = layout.report(
-        headline,
-        _activities(views),
-        advice.about_exceptions(views),
-        *_about(parted, views),
-        closing,
-    )
-    return DesertionError(
-        report,
-        deserters=tuple(sorted(deserters)),
-        exit_status=first.exit_status,
-        **_common(views, parted),
-    )
+    report = _report([headline, _activities(views)], views, parted, closing)
+    who = {"deserters": tuple(sorted(deserters)), "exit_status": first.exit_status}
+    return DesertionError(report, **who, **_common(views, parted))
 
 
 def _deadlock(views: Views) -> DeadlockError | None:
@@ -127,14 +107,9 @@ def _deadlock(views: Views) -> DeadlockError | None:
         parted = None
     closing = known or (advice.about_cycle(views, ring) if ring else advice.OWN_THREADS)
     some_ended = any(view.ended for view in views)
-    report = layout.report(
-        f"every rank waits{' or has ended' * some_ended}, and nothing can match",
-        _activities(views),
-        layout.cycle(views, ring) if ring else None,
-        advice.about_exceptions(views),
-        *_about(parted, views),
-        closing,
-    )
+    headline = f"every rank waits{' or has ended' * some_ended}, and nothing can match"
+    opening = [headline, _activities(views), layout.cycle(views, ring) if ring else []]
+    report = _report(opening, views, parted, closing)
     return DeadlockError(report, cycle=ring, **_common(views, parted))
 
 
@@ -185,15 +160,18 @@ def _is_collective(op: Op) -> bool:
     return op.kind not in ("send", "recv", NEW_GROUP)
 
 
-def _parting_at(views: Views, op: Op | None) -> parting.Parting | None:
+def _parting_at(views: Views, op: Op | None) -> Parting | None:
     return parting.find(views, op.group if op and _is_collective(op) else None, None)
 
 
-def _about(parted: parting.Parting | None, views: Views) -> Iterator[str | list[str]]:
-    return advice.about_parting(parted, len(views)) if parted else iter(())
+def _report(
+    opening: Sequence[Sequence[str]], views: Views, parted: Parting | None, *closing: str | None
+) -> str:
+    history = advice.about_parting(parted, len(views)) if parted else ()
+    return layout.report(*opening, advice.about_exceptions(views), *history, *closing)
 
 
-def _common(views: Views, parted: parting.Parting | None = None) -> dict[str, Any]:
+def _common(views: Views, parted: Parting | None = None) -> dict[str, Any]:
     stacks = parted.stacks if parted else {}
     return {
         "states": {view.rank: view.state() for view in views},

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from fakepg._model.op import Op
+from fakepg._model import Op
 from fakepg._world.snapshot import NEW_GROUP, Pending
 from fakepg._world.verdict import layout
 from fakepg._world.verdict.parting import Parting

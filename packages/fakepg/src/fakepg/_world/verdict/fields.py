@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 
-from fakepg._model.op import Op
+from fakepg._model import Op
 
 
 def _sizes(op: Op) -> object:

@@ -5,9 +5,7 @@ import linecache
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
-from fakepg._model import text
-from fakepg._model.op import Frame, Group, Op
-from fakepg._model.ranks import describe_ranks
+from fakepg._model import Frame, Group, Op, describe_ranks, text
 from fakepg._world.snapshot import INIT, NEW_GROUP, Stack
 from fakepg._world.verdict.rank_view import RankView
 

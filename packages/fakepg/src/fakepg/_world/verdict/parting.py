@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from fakepg._backend.sites import MOST_FRAMES
-from fakepg._model.op import Group
+from fakepg._model import Group
 from fakepg._world.snapshot import History, Stack
 from fakepg._world.verdict.rank_view import RankView
 
@@ -69,14 +69,11 @@ def _on_group(histories: dict[int, History], group: Group, disputed: int | None)
 def _comparable(a: list[Stack], b: list[Stack]) -> tuple[list[int], list[int]]:
     """Numbers for the stacks, less any outer frames in which the two ranks never agree."""
     ours, theirs = ({id(stack): stack for stack in path} for path in (a, b))
-    depth = next(
-        (
-            depth
-            for depth in range(MOST_FRAMES, 0, -1)
-            if {s[:depth] for s in ours.values()} & {s[:depth] for s in theirs.values()}
-        ),
-        MOST_FRAMES,
+    depths = range(MOST_FRAMES, 0, -1)
+    shared = (
+        d for d in depths if {s[:d] for s in ours.values()} & {s[:d] for s in theirs.values()}
     )
+    depth = next(shared, MOST_FRAMES)
     numbers: dict[Stack, int] = {}
     by_id = {key: numbers.setdefault(s[:depth], len(numbers)) for key, s in (ours | theirs).items()}
     return [by_id[id(stack)] for stack in a], [by_id[id(stack)] for stack in b]

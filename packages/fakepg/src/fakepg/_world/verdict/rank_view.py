@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fakepg._model.errors import RankState
+from fakepg._model import RankState
 from fakepg._world.snapshot import INIT, Pending, Snapshot, Stack, StoreWait
 
 
@@ -42,14 +42,9 @@ class RankView:
         """Those calls, or the ones ahead of them on an NCCL communicator."""
         found = []
         for call in self.awaited:
-            ahead = [
-                each
-                for each in self.pending
-                if call.status == "unposted"
-                and each.lane == call.lane
-                and each.status != "unposted"
-            ]
-            found += [each for each in (call.lane and ahead) or [call] if each not in found]
+            lane = self.pending if call.status == "unposted" and call.lane else []
+            ahead = [each for each in lane if each.lane == call.lane and each.status != "unposted"]
+            found += [each for each in ahead or [call] if each not in found]
         return found
 
     @property

@@ -13,14 +13,12 @@ nox.options.default_venv_backend = "venv"
 ROOT = Path(__file__).parent
 # Installed first and by its exact version: an open range may download a CUDA build of several GB.
 TORCH = f"torch=={os.environ.get('FAKEPG_TORCH', '2.13.0')}"
-VERSIONS = [("3.10", "2.11.0"), ("3.12", "2.12.1"), ("3.11", "2.13.0"), ("3.13", "2.14.1")]
+VERSIONS = [
+    *(("3.10", "2.11.0"), ("3.12", "2.12.1"), ("3.11", "2.13.0")),
+    *(("3.13", "2.14.1"), ("3.13", "2.15.0"), ("3.14", "2.16.0")),
+]
 PACKAGES = ["fakepg", "disttypes", "pipecomm"]  # The others' tests need the first.
-SLOWEST = (
-    "operator_sample or agree_on_random or test_compile.py or test_planned_pipelines or gpt2 "
-    "or only_for_a_script_that_asks or calibrate or (profiler_measures and not tp) "
-    "or (every_schedule_equals and world8) or other_schedules_and_sizes or (mirror_mode_records "
-    "and zb_v) or (two_by_two and not float32) or one_wrong_call or only_one_worker"
-)
+SOURCES = os.pathsep.join(f"{ROOT}/packages/{name}/src" for name in PACKAGES)
 # These tests run on real gloo processes as well as in world mode.
 ON_GLOO_TOO = [
     "packages/disttypes/tests",
@@ -31,7 +29,7 @@ ON_GLOO_TOO = [
 # The tests that spend their time in the core.
 OF_THE_CORE = (
     *("cores_agree", "groups", "mirror_rule", "refusals", "recording", "world_calls"),
-    *("world_against_gloo", "world_hangs", "world_nccl_rules", "protocol"),
+    *("world_against_gloo", "world_hangs", "world_nccl_rules", "listeners", "protocol"),
 )
 
 
@@ -44,7 +42,7 @@ def install(session: nox.Session, *others: str, torch: str = TORCH) -> None:
 
 def pytest(session: nox.Session, *words: str) -> None:
     """Arguments after `--` take the place of the choice of tests."""
-    session.run("pytest", "-n2", *words, *(session.posargs or ["-k", f"not ({SLOWEST})"]))
+    session.run("pytest", "-n2", *words, *(session.posargs or ["-m", "not slow and not gpu"]))
 
 
 def each_package_alone(session: nox.Session, torch: str) -> None:
@@ -59,10 +57,11 @@ def each_package_alone(session: nox.Session, torch: str) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all Python, clang-format on all C++, actionlint on the workflows."""
-    session.install("ruff==0.17.8", "clang-format==23.1.5")
+    """ruff and import-linter on Python, clang-format on C++, actionlint on the workflows."""
+    session.install("ruff==0.17.8", "clang-format==23.1.5", "import-linter==2.18")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": SOURCES})
     files = [*Path("csrc").rglob("*"), *Path("packages").glob("*/tests/*")]
     sources = [str(p) for p in files if p.suffix in (".h", ".cpp")]
     session.run("clang-format", "--dry-run", "--Werror", *sources)
@@ -76,7 +75,8 @@ def lint(session: nox.Session) -> None:
 def typecheck(session: nox.Session) -> None:
     """mypy, strict, on the source."""
     # mypy only reads these, and finds the packages in the checkout.
-    session.install("--no-compile", TORCH, "numpy", "pytest-cov", "mypy==2.5.0", "hatchling", "nox")
+    session.install("--no-compile", TORCH, "numpy", "ninja", "pytest-cov", "hatchling", "nox")
+    session.install("mypy==2.5.0")
     session.run("mypy")
 
 
@@ -90,7 +90,7 @@ def tests(session: nox.Session) -> None:
 def integration(session: nox.Session) -> None:
     """The packages together, on each back end for the CPU, and the examples. Not the slowest."""
     install(session, "transformers")
-    pytest(session, "integration_tests", "-m", "not gpu")
+    pytest(session, "integration_tests")
 
 
 @nox.session
@@ -103,7 +103,7 @@ def gpu(session: nox.Session) -> None:
         session.skip("NO GPU TEST HAS RUN, since nvidia-smi finds no GPU")
     settings = {"FAKEPG_REQUIRE_GPU": "1"}  # A build of torch for the CPU must not pass.
     if session.venv_backend == "none":
-        settings["PYTHONPATH"] = os.pathsep.join(f"{ROOT}/packages/{p}/src" for p in PACKAGES)
+        settings["PYTHONPATH"] = SOURCES
     else:
         install(session)
     files = [f"integration_tests/test_{name}.py" for name in ("gpu", "matrix", "three_dimensions")]
@@ -114,7 +114,7 @@ def gpu(session: nox.Session) -> None:
 def thorough(session: nox.Session) -> None:
     """What the default sessions leave out, and then disttypes and pipecomm on real gloo."""
     install(session, "transformers")
-    session.run("pytest", "-n2", "-k", f"({SLOWEST}) and not gpu")
+    session.run("pytest", "-n2", "-m", "slow and not gpu")
     session.run("pytest", "-n2", "-m", "gpu")  # With no GPU, their bodies run on an emulated one.
     session.run("pytest", "-n2", "--world-backend=gloo", "-mworld", *ON_GLOO_TOO)
 
@@ -125,17 +125,17 @@ def versions(session: nox.Session, torch: str) -> None:
     """`tests` and `integration`, on each torch and each Python that is supported."""
     each_package_alone(session, f"torch=={torch}")
     install(session, "transformers", torch=f"torch=={torch}")
-    pytest(session, "integration_tests", "-m", "not gpu")
+    pytest(session, "integration_tests")
 
 
 @nox.session
 def nightly(session: nox.Session) -> None:
-    """The tests on torch's nightly build, which is outside the range that the packages allow."""
+    """The tests on torch's nightly build."""
     install(session, "transformers")
     index = "--index-url=https://download.pytorch.org/whl/nightly/cpu"
     session.install("--pre", "--upgrade", index, "torch")
     session.run("fakepg", "doctor")
-    pytest(session, "-m", "not gpu")
+    pytest(session)
 
 
 @nox.session
@@ -210,7 +210,7 @@ def build(session: nox.Session) -> None:
     """Build every distribution into dist/, and try each outside the checkout. It takes a tag."""
     for tag in session.posargs:
         session.run("python", "tools/version.py", "check", tag)
-    session.install("build", "hatchling", "twine")
+    session.install("build", "hatchling", "ninja", "twine")
     shutil.rmtree("dist", ignore_errors=True)
     for project in (".", *(f"packages/{name}" for name in PACKAGES)):
         # This builds the wheel from the sdist, which shows that the sdist is whole.

@@ -49,17 +49,22 @@ def on_real_processes(backend, call, size, timeout=240, **environment):
         )
 
 
-@functools.cache
-def refusal_to_share():
-    """None if two ranks of NCCL work on one GPU."""
+def sum_on_one_gpu():
+    """What each of two ranks of NCCL gets for 1 + 2, on the same GPU."""
 
-    def count():
-        dist.all_reduce(one := torch.ones(1, device="cuda"))
-        assert one.item() == 2
+    def total():
+        dist.all_reduce(x := torch.tensor([1 + dist.get_rank()], device="cuda"))
+        return x.item()
 
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    return on_real_processes("nccl", total, 2, timeout=90, CUDA_VISIBLE_DEVICES=first)
+
+
+@functools.cache
+def refusal_to_share():
+    """NCCL's error, if it has one. test_gpu.py then fails, so the skips do not go unnoticed."""
     try:
-        on_real_processes("nccl", count, 2, timeout=90, CUDA_VISIBLE_DEVICES=first)
-    except RuntimeError as error:
+        sum_on_one_gpu()
+    except dist.DistBackendError as error:
         return " ".join(str(error).split())[:300]
     return None

@@ -11,6 +11,7 @@ pytest.importorskip("transformers")
 
 
 @pytest.mark.world(4, semantics="nccl")
+@pytest.mark.slow
 def test_gpt2_has_the_loss_and_gradients_of_one_process():
     example = runpy.run_path(EXAMPLE)
     for schedule in example["SCHEDULES"]:

@@ -34,8 +34,7 @@ def test_a_future_of_cuda_tensors_in_world_mode(semantics):
 
 
 def test_two_ranks_of_nccl_share_one_gpu():
-    if why := backends.refusal_to_share():
-        pytest.xfail(f"NCCL does not promise this, and here it said: {why}")
+    assert backends.sum_on_one_gpu() == [3, 3]
 
 
 def test_the_planned_peak_is_what_the_allocator_reports(tmp_path):

@@ -23,6 +23,7 @@ while True:
 """
 
 
+@pytest.mark.slow
 def test_pipecomms_bubble_is_that_of_1f1b(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     plan = fakepg.plan(tmp_path / "train.py", world_size=4)
@@ -31,6 +32,7 @@ def test_pipecomms_bubble_is_that_of_1f1b(tmp_path):
         fakepg.plan(tmp_path / "train.py", world_size=4, rank=1)
 
 
+@pytest.mark.slow
 def test_llama_3_plans_under_torchs_pipelining_with_fsdp_and_tensor_parallelism():
     arguments = ["--model", "tiny", "--tp", "2", "--pp", "2", "--batch", "8", "--tokens", "4096"]
     plan = fakepg.plan(EXAMPLES / "llama3.py", arguments, world_size=64, steps=2)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from fakepg._compat.versions import NEWEST_TESTED
+
 ROOT = Path(__file__).parents[1]
 following = runpy.run_path(str(ROOT / "tools/version.py"))["following"]
 
@@ -50,3 +52,4 @@ def test_the_workflows_cover_every_package_and_every_version():
     cells = re.findall(r'\("(3\.\d+)", "(2\.\d+\.\d+)"\)', (ROOT / "noxfile.py").read_text())
     in_ci = re.findall(r'versions\((\S+)\), python: "(\S+)"', workflows["checks"])
     assert {cell[::-1] for cell in cells} == {*in_ci, ("2.13.0", "3.11")}
+    assert max(tuple(map(int, torch.split(".")[:2])) for _, torch in cells) == NEWEST_TESTED

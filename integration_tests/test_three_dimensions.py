@@ -66,7 +66,9 @@ def check(backend, dtype, *words, pp=2, dp=2, tp=2):
             assert (weight - true).norm() <= of_weights * (true - old).norm(), (rank, name)
 
 
-@pytest.mark.parametrize("dtype", ERRORS)
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(d, marks=[pytest.mark.slow] * (d != "float32")) for d in ERRORS]
+)
 def test_two_by_two_by_two_matches_one_process_over_20_steps(backend, dtype):
     check(backend, dtype)
 
@@ -75,6 +77,7 @@ def test_two_by_two_by_two_matches_one_process_over_20_steps(backend, dtype):
     ("schedule", "pp", "dp", "tp"),
     [("zb_v", 2, 2, 2), ("interleaved", 2, 1, 2), ("zb_h1", 3, 1, 1), ("gpipe", 1, 1, 1)],
 )
+@pytest.mark.slow
 def test_other_schedules_and_sizes_match_too(backend, schedule, pp, dp, tp):
     check(backend, "float64", f"--schedule={schedule}", pp=pp, dp=dp, tp=tp)
 
@@ -87,7 +90,10 @@ def launch(out, *words, schedule="one_f_one_b"):
     return fakepg.load(out), done.stdout
 
 
-@pytest.mark.parametrize(("schedule", "ranks"), [("one_f_one_b", (0, 7)), ("zb_v", (1, 6))])
+@pytest.mark.parametrize(
+    ("schedule", "ranks"),
+    [("one_f_one_b", (0, 7)), pytest.param("zb_v", (1, 6), marks=pytest.mark.slow)],
+)
 def test_mirror_mode_records_what_the_rank_records_in_world_mode(tmp_path, schedule, ranks):
     flags = {"schedule": schedule}
     world, _ = launch(tmp_path / "world", "run", "--cuda=emulate", "--nproc-per-node=8", **flags)

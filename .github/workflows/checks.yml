@@ -22,6 +22,8 @@ jobs:
           - { session: versions(2.11.0), python: "3.10" }
           - { session: versions(2.12.1), python: "3.12" }
           - { session: versions(2.14.1), python: "3.13" }
+          - { session: versions(2.15.0), python: "3.13" }
+          - { session: versions(2.16.0), python: "3.14" }
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/nox

@@ -19,6 +19,7 @@ def local():
 
 
 @pytest.mark.world(2)
+@pytest.mark.slow
 def test_types_and_gradients_cross_the_edges_of_compiled_code():
     def layer(model, h, x):
         h = model["norm"](h)
@@ -53,6 +54,7 @@ def test_types_and_gradients_cross_the_edges_of_compiled_code():
 
 
 @pytest.mark.world(2)
+@pytest.mark.slow
 def test_compiled_code_refuses_what_eager_code_does():
     x = local().requires_grad_()
     for function, text in [
@@ -68,6 +70,7 @@ def test_compiled_code_refuses_what_eager_code_does():
 
 
 @pytest.mark.world(2)
+@pytest.mark.slow
 def test_compiled_operators_keep_eager_types():
     def operators(r, p):
         q = p.clone()

@@ -1,5 +1,7 @@
+import ctypes
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import time
@@ -9,43 +11,92 @@ import torch
 
 from fakepg._backend import core as loader
 from fakepg._backend.core import build, cache
+from fakepg._compat import linux
 
 fork = multiprocessing.get_context("fork")
 
 
-def test_processes_that_start_at_once_build_once(tmp_path):
-    def slow_build(path):
-        with open(tmp_path / "builds", "a") as log:
-            log.write("x")
-        path.write_text("half")
-        time.sleep(0.3)
-        path.write_text("whole")
+@pytest.fixture
+def sources(tmp_path):
+    """The core's own rules, over three small units. Two of them include a header."""
+    (folder := tmp_path / "our sources $1/units").mkdir(parents=True)
+    shutil.copy(loader.sources() / "core.ninja", folder.parent)
+    (folder.parent / "shared.h").write_text("#define VALUE 1\n")
+    for unit in ("calls", "python", "protocol"):
+        start = "#define VALUE 0" if unit == "protocol" else '#include "../shared.h"'
+        function = f'extern "C" [[gnu::visibility("default")]] int {unit}() {{ return VALUE; }}'
+        (folder / f"{unit}.cpp").write_text(f"{start}\n{function}\n")
+    return folder.parent
 
+
+def steps(capfd):
+    return sorted(
+        re.findall(r"^fakepg: \[\d/\d\] (?:csrc/units/)?(\S+)$", capfd.readouterr().err, re.M)
+    )
+
+
+EVERY_STEP = ["calls.cpp", "native.so", "protocol.cpp", "python.cpp"]
+
+
+def test_only_what_a_change_reaches_is_compiled_again(sources, tmp_path, capfd):
+    def built(name):
+        cache.ensure(binary := tmp_path / "a cache $HOME" / name, sources)
+        library = ctypes.CDLL(str(binary))
+        return steps(capfd), [library.calls(), library.python(), library.protocol()]
+
+    assert built("first.so") == (EVERY_STEP, [1, 1, 0])
+    (unit := sources / "units/protocol.cpp").write_text(unit.read_text().replace("0", "5"))
+    assert built("second.so") == (["native.so", "protocol.cpp"], [1, 1, 5])
+    (sources / "shared.h").write_text("#define VALUE 2\n")
+    os.utime(sources / "shared.h", (0, 0))  # As an installer may leave it.
+    assert built("third.so") == (["calls.cpp", "native.so", "python.cpp"], [2, 2, 5])
+
+
+def test_processes_that_start_at_once_build_once(sources, tmp_path, capfd):
     def start():
-        cache.ensure(tmp_path / "cache/core.so", slow_build)
-        os._exit((tmp_path / "cache/core.so").read_text() != "whole")
+        cache.ensure(tmp_path / "cache/core.so", sources)
+        os._exit(ctypes.CDLL(str(tmp_path / "cache/core.so")).calls())
 
     processes = [fork.Process(target=start) for _ in range(4)]
     for process in processes:
         process.start()
     for process in processes:
         process.join()
-    assert [process.exitcode for process in processes] == [0] * 4
-    assert (tmp_path / "builds").read_text() == "x"
+    assert [process.exitcode for process in processes] == [1] * 4
+    assert steps(capfd) == EVERY_STEP
 
 
-def test_a_killed_build_leaves_no_lock_and_no_binary(tmp_path):
-    def killed(path):
-        path.write_text("half")
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    binary = tmp_path / "core.so"
-    process = fork.Process(target=cache.ensure, args=(binary, killed))
+def test_a_killed_build_leaves_no_lock_and_no_binary(sources, tmp_path, monkeypatch):
+    # This compiler writes a part of its output, and stalls, unless it finds the file `go`.
+    (compiler := tmp_path / "c++").write_text(f"""#!/bin/sh
+        [ -e {tmp_path}/go ] && exec {build.compiler()[0]} "$@"
+        for last; do :; done; echo half > "$last"; touch {tmp_path}/go; sleep 100
+    """)
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    process = fork.Process(target=cache.ensure, args=(binary := tmp_path / "core.so", sources))
     process.start()
+    while process.is_alive() and not (tmp_path / "go").exists():
+        time.sleep(0.01)
+    process.kill()
     process.join()
     assert (process.exitcode, binary.exists()) == (-signal.SIGKILL, False)
-    cache.ensure(binary, lambda path: path.write_text("whole"))
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["core.lock", "core.so"]
+    cache.ensure(binary, sources)
+    assert ctypes.CDLL(str(binary)).calls() == 1
+
+
+def test_a_compilers_error_is_shown_with_the_torch_that_it_was_for(sources, tmp_path):
+    (sources / "shared.h").write_text("#error the cause\n")
+    with pytest.raises(build.BuildError, match=r"shared.h:1:\d+: error: .*the cause") as raised:
+        cache.ensure(tmp_path / "core.so", sources)
+    assert f"for torch {torch.__version__}" in str(raised.value)
+
+
+@pytest.mark.parametrize(("cores", "gibibytes", "jobs"), [(2, 24, 2), (16, 3.5, 2), (16, 0.5, 1)])
+def test_the_build_uses_the_cores_that_memory_allows(monkeypatch, cores, gibibytes, jobs):
+    monkeypatch.setattr(linux, "usable_cores", lambda: cores)
+    monkeypatch.setattr(linux, "available_memory", lambda: int(gibibytes * 2**30))
+    assert build.jobs() == jobs
 
 
 def test_a_binary_is_named_for_one_torch_and_one_source(tmp_path, monkeypatch):
@@ -62,7 +113,7 @@ def test_a_binary_is_named_for_one_torch_and_one_source(tmp_path, monkeypatch):
 def test_a_cache_that_cannot_be_written_names_the_fix(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(build.BuildError, match="Set FAKEPG_CACHE_DIR"):
-        cache.ensure(tmp_path / "file/core.so", print)
+        cache.ensure(tmp_path / "file/core.so", loader.sources())
 
 
 # Another flag names another binary, so that neither a bundled nor a cached one is found.

@@ -94,6 +94,7 @@ def test_the_same_script_plans_and_writes_no_checkpoint(cli, tmp_path):
     assert not list(tmp_path.glob("*.pt"))
 
 
+@pytest.mark.slow
 def test_it_is_on_only_for_a_script_that_asks(cli, tmp_path):
     ask = "import torch; print(getattr(torch, 'cu' + 'da').is_available())"
     (tmp_path / "settings.py").write_text("DEVICE = 'cuda'")

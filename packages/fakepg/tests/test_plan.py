@@ -37,7 +37,13 @@ def plan(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp", "fsdp tp", "fsdp checkpoint"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "fsdp tp",
+        *(pytest.param(k, marks=pytest.mark.slow) for k in ("ddp", "fsdp", "fsdp checkpoint")),
+    ],
+)
 def test_the_peak_is_what_torchs_profiler_measures_in_a_real_run(kind):
     truth = fakepg.spawn(planned_job.measured, 4, args=(kind,))[0]
     planned = fakepg.plan(planned_job.__file__, [kind], world_size=4).worst
@@ -150,6 +156,8 @@ def test_what_cannot_be_planned_is_an_error_with_its_line(plan):
         plan("x.unique()")
     with pytest.raises(fakepg.PlanError, match="rank 0 failed:\nit ended with status -9"):
         plan("import os; os.kill(os.getpid(), 9)")
+    with pytest.raises(fakepg.PlanError, match=r"(?s)no such model.*exited with status 1"):
+        plan("sys.exit('no such model')")
     with pytest.raises(fakepg.PlanError, match="expected --steps of 1 or more"):
         plan("", steps=0)
 
@@ -191,6 +199,8 @@ def test_the_habits_of_frameworks(plan):
         dist.broadcast(small.weight.data, 0)
         dist.all_reduce(count := torch.ones(1, dtype=torch.int32, device="cuda"))
         assert count.item() == 16
+        dist.all_reduce(count, dist.ReduceOp.BXOR)
+        assert count.item() == 0
         part = torch.full((512,), torch.nan, device="cuda")
         dist.reduce_scatter_tensor(part, torch.ones(16 * 512, device="cuda"))
         assert part.isfinite().all()

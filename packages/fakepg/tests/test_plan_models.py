@@ -1,13 +1,20 @@
 """The parts of the planner that need no script: cluster files, the allocator and the network."""
 
 import contextlib
+import dataclasses
 import itertools
+from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
 
-from fakepg._plan import cluster, network, units
+import fakepg
+from fakepg._backend.listeners import Listener, listening
+from fakepg._plan import calibration, cluster, network, units
 from fakepg._plan.allocator import Allocator
 
 MIB = 2**20
@@ -74,12 +81,17 @@ def test_formats_bases_and_encodings(tmp_path):
         path.write_bytes('format = 1\r\nbase = "H200"\r\n[node]\r\ngpus = 4'.encode(encoding))
         mine = cluster.load(path)
         assert (mine.name, mine.node_gpus, mine.gpu_memory) == ("mine", 4, 141 * 2**30)
-    assert [cluster.load(name).gpu_bfloat16 / 1e12 for name in cluster.built_in()] == [
-        312,
-        2250,
-        989,
-        989,
-    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "multiprocessors", "flops_a_cycle", "clock"),
+    [("a100", 108, 2048, 1.41e9), ("h100", 132, 4096, 1.83e9), ("h200", 132, 4096, 1.83e9)],
+)
+def test_a_built_in_peak_is_what_the_chips_design_gives(
+    name, multiprocessors, flops_a_cycle, clock
+):
+    gpu, peak = cluster.load(name), multiprocessors * flops_a_cycle * clock
+    assert (gpu.gpu_bfloat16, 2 * gpu.gpu_tf32) == pytest.approx((peak, peak), rel=0.002)
 
 
 @given(
@@ -91,16 +103,66 @@ def test_any_text_is_a_quantity_or_a_value_error(kind, text):
         assert 0 <= units.parse(text, kind) < float("inf")
 
 
-def test_calibrate_writes_a_file_that_loads(cli, tmp_path):
+class KnownMachine(TorchDispatchMode, Listener):
+    """Its clock moves only for the work that it is given, at rates that no built-in cluster has."""
+
+    now = 0.0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        if name == "mm":
+            is_tf32 = torch.get_float32_matmul_precision() == "high"
+            rate = 40e12 if result.dtype is torch.bfloat16 else 20e12 if is_tf32 else 5e12
+            self.now += flop_registry[func.overloadpacket](*args, out_val=result) / rate
+        elif "attention" in name:  # The causal half of torch's own count.
+            count = sdpa_backward_flop_count if name.endswith("backward") else sdpa_flop_count
+            shapes = [each.shape for each in args[: 3 + name.endswith("backward")]]
+            self.now += count(*shapes) / 2 / 10e12
+        elif name == "copy_":
+            self.now += 2 * result.nbytes / 700e9
+        elif name == "neg_":
+            self.now += 3e-6
+        return result
+
+    def started(self, call):
+        if (op := call.signature.op()).kind == "all_gather":  # A ring, on nodes of 4.
+            latency, bandwidth = (2e-6, 90e9) if op.group.ranks[-1] < 4 else (11e-6, 6e9)
+            self.now += (op.group.size - 1) * (latency + op.sent_bytes / bandwidth)
+
+
+def test_calibration_finds_the_rates_of_a_known_machine(tmp_path, monkeypatch):
+    machine = KnownMachine()
+    monkeypatch.setattr(calibration, "time", SimpleNamespace(perf_counter=lambda: machine.now))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    with fakepg.init(0, 12), machine, listening(machine):
+        (tmp_path / "c.toml").write_text(calibration.measure("h100"))
+    expected = {
+        "gpu_bfloat16": 40e12,
+        "gpu_tf32": 20e12,
+        "gpu_float32": 5e12,
+        "efficiency_attention": 0.25,
+        "efficiency_matmul": 1,
+        "efficiency_node": 1,
+        "gpu_memory_bandwidth": 700e9,
+        "gpu_kernel_latency": 3e-6,
+        "node_gpus": 4,
+        "node_bandwidth": 90e9,
+        "node_latency": 2e-6,
+        "network_bandwidth": 6e9,
+        "network_latency": 11e-6,
+    }
+    found = cluster.load(tmp_path / "c.toml")
+    assert {name: getattr(found, name) for name in expected} == pytest.approx(expected, rel=0.005)
+
+
+@pytest.mark.slow
+def test_calibrate_runs_under_a_launcher_and_writes_a_file_that_loads(cli, tmp_path):
     assert "under torchrun" in cli("calibrate", "--out=c.toml").stderr
-    done = cli(
-        "run", "--nnodes=2", "--nproc-per-node=2", "-m", "fakepg", "calibrate", "--out=c.toml"
-    )
+    done = cli("run", "--nproc-per-node=2", "-m", "fakepg", "calibrate", "--out=c.toml")
     assert done.returncode == 0, done.stderr
     measured, base = cluster.load(tmp_path / "c.toml"), cluster.load("h100")
-    assert measured.node_gpus == 2
-    for name in ("gpu_bfloat16", "gpu_memory_bandwidth", "node_bandwidth", "network_latency"):
-        assert 0 < getattr(measured, name) != getattr(base, name)
+    assert (measured.node_gpus, measured.efficiency_node) == (2, 1)
+    assert measured.network_bandwidth == base.network_bandwidth, "one node cannot measure it"
 
 
 def test_the_allocator_has_cudas_segments():
@@ -147,8 +209,18 @@ def test_pieces_never_overlap_and_all_come_back(requests, expandable):
     assert allocator.allocated == allocator.reserved == 0
 
 
-def test_the_network_gives_the_bus_bandwidths_that_nccls_maintainers_report():
-    h100, size = cluster.load("h100"), 8e9
-    for ranks, expected in ((range(8), 370), (range(0, 64, 8), 47)):
-        taken = network.seconds("all_gather", size, network.Placement.of(ranks, h100), h100)
-        assert size * 7 / 8 / taken / 1e9 == pytest.approx(expected, rel=0.02)
+@pytest.mark.parametrize(
+    ("kind", "factor"),
+    [("all_reduce", 2 * 7 / 8), ("all_gather", 7 / 8), ("reduce_scatter", 7 / 8), ("broadcast", 1)],
+)
+@pytest.mark.parametrize(
+    ("ranks", "slowest_link"),
+    [(range(8), 100e9), (range(0, 64, 8), 10e9), ((0, 1, 2, 3, 8, 9, 10, 11), 4 * 10e9)],
+)
+def test_a_large_calls_bus_bandwidth_is_that_of_its_slowest_link(kind, factor, ranks, slowest_link):
+    """That is how nccl-tests defines it. The factors are those of its doc/PERFORMANCE.md."""
+    links = {"node_bandwidth": 200e9, "efficiency_node": 0.5}
+    links |= {"network_bandwidth": 40e9, "efficiency_network": 0.25}
+    machines, size = dataclasses.replace(cluster.load("h100"), **links), 10**11
+    taken = network.seconds(kind, size, network.Placement.of(ranks, machines), machines)
+    assert size / taken * factor == pytest.approx(slowest_link, rel=0.001)

@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 TESTS = """
     import pytest, torch, torch.distributed as dist
     import layer
@@ -73,6 +75,7 @@ def test_outcomes_output_and_coverage_under_xdist(python, tmp_path):
     assert re.search(r"layer.py +8 +1 +\d+% +7\n", report)
 
 
+@pytest.mark.slow
 def test_coverage_that_only_one_worker_has_is_kept(python, tmp_path):
     flags = ["-n2", "--cov=layer", "--cov-branch", "--cov-report=term-missing"]
     report = run(python, tmp_path, *flags, "-k", "world2-1 or world3-1")

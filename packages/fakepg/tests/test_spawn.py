@@ -1,4 +1,5 @@
 import concurrent.futures
+import contextlib
 import ctypes
 import gc
 import os
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import fakepg
 from fakepg import Fault
@@ -45,7 +47,8 @@ def test_a_function_in_main_works_with_no_guard(python):
             return results
         print(fakepg.spawn(gather, 2)[1] == [Result(0), Result(1)])
     """
-    assert python("train.py", script=script).stdout == "True\n"
+    done = python("train.py", script=script)
+    assert done.stdout == "True\n", done.stderr
 
 
 def test_a_function_may_use_the_modules_of_torch_that_have_classes_of_their_own():
@@ -245,6 +248,50 @@ def test_a_kill_that_nobody_catches_is_a_desertion():
         fakepg.spawn(summed, 3, faults=[Fault("kill", 0, 1)])
     assert raised.value.deserters == (0,)
     assert raised.value.states[0].source.function == "summed"
+
+
+@pytest.mark.parametrize("with_hook", [False, True])
+@pytest.mark.parametrize("semantics", ["gloo", "nccl"])
+def test_a_kill_that_ddp_meets_in_backward_is_a_desertion(with_hook, semantics):
+    def train(catches):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        if with_hook:  # Its callback passes the error on as a plain RuntimeError.
+            model.register_comm_hook(None, default_hooks.allreduce_hook)
+        with fakepg.record() as recording, contextlib.suppress(*catches):
+            for _ in range(9):
+                model(torch.ones(2)).sum().backward()
+        return recording.ops[-1].phase
+
+    settings = {"semantics": semantics, "faults": [Fault("kill", 1, 9)]}
+    with pytest.raises(fakepg.DesertionError, match="rank 0 did not catch") as raised:
+        fakepg.spawn(train, 2, ([],), **settings)
+    assert raised.value.deserters == (1,)
+    caught = [RuntimeError if with_hook else fakepg.DesertionError]
+    assert fakepg.spawn(train, 2, (caught,), **settings) == ["backward", None]
+
+
+@pytest.mark.parametrize("error", [RuntimeError, ValueError])
+def test_a_survivors_own_error_is_its_own_whatever_it_says(error):
+    def train():
+        try:
+            summed()
+        except fakepg.DesertionError as desertion:
+            raise error(f"giving up: {desertion}") from None
+
+    with pytest.raises(error, match=r"giving up: .* was killed on purpose") as raised:
+        fakepg.spawn(train, 2, faults=[Fault("kill", 1, 1)])
+    assert (type(raised.value), raised.value.rank) == (error, 0)
+
+
+def test_a_child_of_a_rank_cannot_communicate():
+    def train():
+        if (child := os.fork()) == 0:
+            with pytest.raises(RuntimeError, match="all_reduce: called in a child of a rank"):
+                summed()
+            sys.exit(7)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), summed()
+
+    assert fakepg.spawn(train, 2) == [(7, 3)] * 2
 
 
 def test_an_injected_error_can_be_retried_and_a_delay_is_waited_for():

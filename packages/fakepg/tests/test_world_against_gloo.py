@@ -154,6 +154,7 @@ def run_blocking(program):
     st.integers(0, 99),
     st.sampled_from(["drop", "swap", "resize"]),
 )
+@pytest.mark.slow
 def test_one_wrong_call_gives_the_right_verdict_or_the_right_result(seed, rank, position, change):
     # Each call has a size of its own, so that two different calls can never pass for one.
     steps = [

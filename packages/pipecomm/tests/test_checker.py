@@ -237,6 +237,7 @@ def damage_batches(program, rng):
         del items[here]
 
 
+@pytest.mark.slow
 def test_the_checker_and_world_mode_agree_on_random_batches():
     rng, seen = random.Random(0), collections.Counter()
     for _ in range(70):
@@ -250,6 +251,7 @@ def test_the_checker_and_world_mode_agree_on_random_batches():
     assert min(seen["deadlock"], seen["completes"], 4 * seen["mismatch"]) >= 12, seen
 
 
+@pytest.mark.slow
 def test_the_checker_and_world_mode_agree_on_random_orders_of_actions():
     def play(schedule):
         """Sends never block, and each message has its own tag, so only the order can deadlock."""

@@ -68,7 +68,7 @@ class Twins:
                 torch.testing.assert_close(gradient, true.grad)
 
 
-@pytest.mark.world(1, 2, 3, 4, 8, semantics="nccl")
+@pytest.mark.world(1, 2, 3, 4, semantics="nccl")
 def test_every_schedule_equals_one_process():
     ranks = dist.get_world_size()
     for name in NAMES:
@@ -88,6 +88,12 @@ def test_every_schedule_equals_one_process():
             else:
                 assert output is loss is None
             twins.assert_same_gradients()
+
+
+@pytest.mark.slow
+@pytest.mark.world(8, semantics="nccl")
+def test_so_does_every_schedule_on_eight_ranks():
+    test_every_schedule_equals_one_process()
 
 
 def scaled_gradient(layer, x):

@@ -41,13 +41,10 @@ class Pickled:
     """Besides `__main__`, the modules whose classes are in the pickle whole."""
 
     def __call__(self) -> Any:
-        function = pickle.loads(self.data)
+        function, homes = pickle.loads(self.data), ("__main__", *self.by_value)
         # torch's object collectives and `torch.save` use plain pickle, which finds a class by name.
         for made in gc.get_objects():  # Few, since the template's objects are frozen.
-            if issubclass(type(made), type) and (home := made.__module__) in (
-                "__main__",
-                *self.by_value,
-            ):
+            if issubclass(type(made), type) and (home := made.__module__) in homes:
                 module = sys.modules.setdefault(home, _Unimported(home))
                 if made.__qualname__.isidentifier() and made.__qualname__ not in vars(module):
                     setattr(module, made.__qualname__, made)

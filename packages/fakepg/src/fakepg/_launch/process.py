@@ -58,7 +58,7 @@ class Surroundings:
 def flush_files() -> None:
     """Keep what was written to files left open. A fork exits without finalising Python.
 
-    The template's objects are frozen, so this visits only those that the rank has made.
+    A template's objects are frozen, so in a fork this visits only those that the rank has made.
     """
     made = [each for each in gc.get_objects() if _FILE in type(each).__mro__]
     for file in (*made, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):

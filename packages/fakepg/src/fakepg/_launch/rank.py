@@ -59,10 +59,10 @@ def run_rank(
         outcome = Outcome()
     except BaseException as error:
         outcome = Outcome(130 if isinstance(error, KeyboardInterrupt) else 1, error)
+    process.flush_files()
     if os.getpid() != own_process:  # The body has forked, and this is its child.
         if outcome.error is not None:
-            sys.stderr.write(script.format_error(outcome.error))
-        process.flush_files()
+            print(script.format_error(outcome.error), end="", file=sys.stderr, flush=True)
         os._exit(outcome.status)
     atexit.register(stack.close)
     return outcome

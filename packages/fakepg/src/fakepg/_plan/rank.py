@@ -9,7 +9,7 @@ from fakepg._backend.listeners import Recorder
 from fakepg._backend.options import Options
 from fakepg._compat import dispatcher, patching
 from fakepg._device import emulation, gpu
-from fakepg._launch import Link, format_error, process, run_rank, survey
+from fakepg._launch import Link, format_error, run_rank, survey
 from fakepg._mirror.peers import MirrorPeers
 from fakepg._model import Packed, RankPlan
 from fakepg._plan import calls
@@ -36,7 +36,6 @@ def main(spec: PlanSpec, rank: int, link: Link) -> None:
     peers, recorder = MirrorPeers(rank, Options(), planned=True), Recorder()
     listeners = (Collectives(accounting, Relay(link)), recorder)
     outcome = run_rank(spec.job, peers, _device(accounting, spec.steps, note), listeners)
-    process.flush_files()
     if outcome.error is not None:
         link.send("failed", format_error(outcome.error))
     elif outcome.status:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from fakepg._backend import groups
 from fakepg._backend.listeners import Recorder
 from fakepg._device import emulation
-from fakepg._launch import Link, Outcome, pickling, process, raised, run_rank, script
+from fakepg._launch import Link, Outcome, pickling, raised, run_rank, script
 from fakepg._model import DesertionError
 from fakepg._world import debugger
 from fakepg._world.agent import Agent
@@ -38,7 +38,6 @@ def main(spec: WorldSpec, number: int, link: Link, table: int) -> None:
     except TypeError as unpicklable:
         outcome = Outcome(1, unpicklable)
     if outcome.status:
-        process.flush_files()
         error = outcome.error
         deserted = isinstance(error, DesertionError) or (
             type(error) is RuntimeError and engine.desertion_in_future
@@ -48,7 +47,6 @@ def main(spec: WorldSpec, number: int, link: Link, table: int) -> None:
         )
         _stay()
     alone = engine.drain()
-    process.flush_files()
     script.forget()
     agent.tell("finished", result, agent.snapshot(), agent.recorded())
     if not alone:  # Another rank may yet meet a send or a receive that this one never waited for.

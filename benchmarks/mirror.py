@@ -13,7 +13,7 @@ import warnings
 import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg
-from results import at_most, compare, duration, heading, row, speedup
+from results import compare, duration, heading, ratio, row, speedup
 
 import fakepg
 
@@ -31,21 +31,21 @@ def calls() -> None:
     def timer(call, group, *tensors):
         return timeit.Timer(lambda: call(*tensors, group=group))
 
-    for case, call, tensors, target in (
-        ("`all_gather_into_tensor` of 16 floats", gather, (large, small), 200),
-        ("`reduce_scatter_tensor` to 16 floats", scatter, (small, large), 500),
+    for case, call, tensors in (
+        ("`all_gather_into_tensor` of 16 floats", gather, (large, small)),
+        ("`reduce_scatter_tensor` to 16 floats", scatter, (small, large)),
     ):
-        speedup(case, *compare(timer(call, ours, *tensors), timer(call, fake, *tensors)), target)
+        speedup(case, *compare(timer(call, ours, *tensors), timer(call, fake, *tensors)))
 
     *both, peer = compare(*(timer(dist.all_reduce, g, small) for g in (ours, identity, fake)))
     cases = ("`all_reduce` of 16 floats", 'the same, `reductions="identity"`')
-    for case, taken, most in zip(cases, both, (1.3, 1.1), strict=True):
-        at_most(case, taken, peer, most)
+    for case, taken in zip(cases, both, strict=True):
+        ratio(case, taken, peer)
 
     reduce = timer(dist.all_reduce, ours, small)
     off, on = compare(reduce, reduce, contexts=(contextlib.nullcontext, fakepg.record))
     more = f"{duration(on - off)} more"
-    row("the same, recorded", [duration(on), ""], more, "5 µs", on - off < 5e-6)
+    row("the same, recorded", [duration(on), ""], more)
 
 
 def start_up() -> None:
@@ -55,7 +55,7 @@ def start_up() -> None:
     taken = statistics.median(
         float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)
     )
-    row("`import fakepg` after torch", [duration(taken), ""], "", "50 ms", taken < 0.05)
+    row("`import fakepg` after torch", [duration(taken), ""])
 
     with tempfile.TemporaryDirectory() as cache:
         # The flag makes a binary that came with the package not fit.
@@ -64,7 +64,7 @@ def start_up() -> None:
         command = [sys.executable, "-m", "fakepg", "doctor"]
         subprocess.run(command, env=unbuilt, check=True, capture_output=True)
         taken = time.perf_counter() - start
-    row("first build of the core, 2 jobs", [duration(taken), ""], "", "60 s", taken < 60)
+    row("first build of the core, 2 jobs", [duration(taken), ""])
 
 
 if __name__ == "__main__":

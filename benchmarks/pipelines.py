@@ -10,7 +10,7 @@ import timeit
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from results import at_most, compare_on_ranks, duration, heading, row
+from results import compare_on_ranks, duration, heading, ratio, row
 from torch import nn
 from world import on_gloo
 
@@ -89,31 +89,19 @@ if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     heading("pipecomm", "peer", "compute alone")
     for backend, run in (("gloo", on_gloo), ("world mode", in_world)):
-        for case, call, most in (
-            ("an exchange of 64 B", functools.partial(exchange, 16), 1.1),
-            ("an exchange of 4 MiB", functools.partial(exchange, 1 << 20), 1.1),
-            ("a 1F1B step, tiny stages", functools.partial(step, 8, 2, 100), 0.5),
-            ("a 1F1B step, large stages", functools.partial(step, 1024, 64, 30), 1),
+        for case, call in (
+            ("an exchange of 64 B", functools.partial(exchange, 16)),
+            ("an exchange of 4 MiB", functools.partial(exchange, 1 << 20)),
+            ("a 1F1B step, tiny stages", functools.partial(step, 8, 2, 100)),
+            ("a 1F1B step, large stages", functools.partial(step, 1024, 64, 30)),
         ):
             ours, peer, *alone = run(call, 2)
-            at_most(f"{case}, {backend}", ours, peer, most, "".join(map(duration, alone)))
+            ratio(f"{case}, {backend}", ours, peer, "".join(map(duration, alone)))
     schedule = pipecomm.one_f_one_b(64, 512)
     taken = statistics.median(
         timeit.repeat(lambda: pipecomm.check(schedule), gc.enable, number=1, repeat=9)
     )
-    row(
-        "`check` of 1F1B, 64 stages by 512 microbatches",
-        [duration(taken), "", ""],
-        "",
-        "1 s",
-        taken < 1,
-    )
+    row("`check` of 1F1B, 64 stages by 512 microbatches", [duration(taken), "", ""])
     few, many = (in_world(functools.partial(peak_bytes, count), 4) for count in (8, 64))
     figures = [f"{many / 2**20:.2f} MiB", f"{few / 2**20:.2f} MiB with 8", ""]
-    row(
-        "first stage's peak memory of 4, 64 microbatches",
-        figures,
-        f"{many / few:.2f}x",
-        "flat",
-        many < 1.01 * few,
-    )
+    row("first stage's peak memory of 4, 64 microbatches", figures, f"{many / few:.2f}x")

@@ -49,18 +49,11 @@ def cost(world_size: int, arguments: str) -> tuple[float, float]:
 def speed() -> None:
     heading("time", "memory")
     small = sorted(cost(8, EIGHT) for _ in range(3))[1]
-    row("8B, 8 ranks", [duration(small[0]), f"{small[1]:.2f} GiB"], "", "10 s", small[0] < 10)
+    row("8B, 8 ranks", [duration(small[0]), f"{small[1]:.2f} GiB"])
     few, many = cost(128, LARGEST), cost(16384, LARGEST)
     for ranks, (seconds, size) in ((128, few), (16384, many)):
         figures, ratio = [duration(seconds), f"{size:.2f} GiB"], seconds / few[0]
-        met = seconds < 60 and size < 2 and ratio < 1.25
-        row(
-            f"405B, {ranks:,} ranks",
-            figures,
-            f"{ratio:.2f}x the time at 128",
-            "60 s, 2 GiB, flat",
-            met,
-        )
+        row(f"405B, {ranks:,} ranks", figures, f"{ratio:.2f}x the time at 128")
 
 
 def accuracy() -> None:

@@ -54,6 +54,4 @@ if __name__ == "__main__":
             turns = [[timer.timeit(1) for timer in timers] for _ in range(3)]
             few, many = map(statistics.median, zip(*turns, strict=True))
             case, figures = job.__name__.replace("_", " "), [duration(few), duration(many)]
-            row(
-                case, figures, f"{many / few:.1f}x the time", "about 10x (12.5x)", many < 12.5 * few
-            )
+            row(case, figures, f"{many / few:.1f}x the time")

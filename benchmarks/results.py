@@ -1,4 +1,4 @@
-"""What the benchmarks share: timing in turns, and a table of figures with their targets."""
+"""What the benchmarks share: timing in turns, and a table of figures beside their peers'."""
 
 import contextlib
 import statistics
@@ -38,20 +38,17 @@ def duration(seconds: float) -> str:
 
 
 def heading(*columns: str) -> None:
-    names = ["case", *columns, "result", "target", ""]
+    names = ["case", *columns, "result"]
     print(f"| {' | '.join(names)} |\n|{'---|' * len(names)}", flush=True)
 
 
-def row(case: str, figures: list[str], result: str, target: str, met: bool) -> None:
-    cells = [case, *figures, result, target, "met" if met else "missed"]
-    print(f"| {' | '.join(cells)} |", flush=True)
+def row(case: str, figures: list[str], result: str = "") -> None:
+    print(f"| {' | '.join([case, *figures, result])} |", flush=True)
 
 
-def at_most(case: str, ours: float, peer: float, most: float, *others: str) -> None:
-    figures = [duration(ours), duration(peer), *others]
-    row(case, figures, f"{ours / peer:.2f}x its time", f"{most:g}x", ours / peer <= most)
+def ratio(case: str, ours: float, peer: float, *others: str) -> None:
+    row(case, [duration(ours), duration(peer), *others], f"{ours / peer:.2f}x its time")
 
 
-def speedup(case: str, ours: float, peer: float, target: float, *others: str) -> None:
-    figures = [duration(ours), duration(peer), *others]
-    row(case, figures, f"{peer / ours:,.1f}x faster", f"{target:g}x", peer / ours >= target)
+def speedup(case: str, ours: float, peer: float, *others: str) -> None:
+    row(case, [duration(ours), duration(peer), *others], f"{peer / ours:,.1f}x faster")

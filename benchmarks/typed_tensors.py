@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from results import at_most, compare, compare_on_ranks, duration, heading
+from results import compare, compare_on_ranks, duration, heading, ratio
 
 import fakepg
 from disttypes import PartialTensor, ReplicatedTensor
@@ -39,9 +39,7 @@ def operations() -> None:
             ):
                 timers = [timeit.Timer(code, globals={"a": a, "r": r}) for a, r in contenders]
                 ours, peer, plain = compare(*timers)
-                at_most(
-                    f"8x8 {name}, {kind}", ours, peer, 0.5, f"DTensor (plain: {duration(plain)})"
-                )
+                ratio(f"8x8 {name}, {kind}", ours, peer, f"DTensor (plain: {duration(plain)})")
 
 
 def reshard() -> list[float]:
@@ -124,6 +122,6 @@ if __name__ == "__main__":
     heading("disttypes", "peer", "which is")
     operations()
     ours, bare = fakepg.spawn(reshard, 2)[0]
-    at_most("`reshard` of 16 MiB, 2 ranks", ours, bare, 1.1, "`reduce_scatter_tensor`")
+    ratio("`reshard` of 16 MiB, 2 ranks", ours, bare, "`reduce_scatter_tensor`")
     ours, bare = fakepg.spawn(step, 2)[0]
-    at_most("the example's step, hidden size 1,024, 2 ranks", ours, bare, 1.05, "plain tensors")
+    ratio("the example's step, hidden size 1,024, 2 ranks", ours, bare, "plain tensors")

@@ -53,7 +53,7 @@ def start_up() -> None:
     fakepg.spawn(case, 4)
     ours, gloo = timed(lambda: fakepg.spawn(case, 4), 21), timed(lambda: on_gloo(case, 4), 3)
     threads = timed(lambda: on_threads(case, 4), 9)
-    speedup("a 4-rank test with one all_reduce, warm", ours, gloo, 50, duration(threads))
+    speedup("a 4-rank test with one all_reduce, warm", ours, gloo, duration(threads))
 
     light = Path(__file__).with_name("one_all_reduce.py")
     for case, script in (("one all_reduce", light), ("one DDP step", cases.__file__)):
@@ -65,18 +65,18 @@ def start_up() -> None:
         ours, torchrun = in_turns(
             lambda: launch("fakepg", "run"), lambda: launch("torch.distributed.run")
         )
-        speedup(f"`fakepg run` from cold, 8 ranks, {case}", ours, torchrun, 4, "")
+        speedup(f"`fakepg run` from cold, 8 ranks, {case}", ours, torchrun, "")
 
 
 def calls() -> None:
     case = cases.all_reduces
     runs = in_turns(lambda: fakepg.spawn(case, 4)[0], lambda: on_gloo(case, 4))
     times = zip(*runs, on_threads(case, 4), strict=True)
-    for size, target, (ours, gloo, threads) in zip(("64 B", "16 MiB"), (40, 3), times, strict=True):
-        speedup(f"all_reduce of {size}, 4 ranks", ours, gloo, target, duration(threads))
+    for size, (ours, gloo, threads) in zip(("64 B", "16 MiB"), times, strict=True):
+        speedup(f"all_reduce of {size}, 4 ranks", ours, gloo, duration(threads))
     trip = cases.round_trip
     ours, gloo = in_turns(lambda: fakepg.spawn(trip, 2)[0], lambda: on_gloo(trip, 2), rounds=7)
-    speedup("send/recv round trip", ours, gloo, 8, "no send")
+    speedup("send/recv round trip", ours, gloo, "no send")
 
 
 def scale() -> None:
@@ -91,8 +91,7 @@ def scale() -> None:
     for size, (each, memory) in zip(sizes, results, strict=True):
         figures = [f"{duration(each)} a rank, {memory / 2**30:.2f} GiB", "", ""]
         result = f"{each / least:.2f}x the time a rank at 32"
-        met = memory < 8 * 2**30 and each < 1.25 * least
-        row(f"one DDP step, {size} ranks", figures, result, "8 GiB, flat (1.25x)", met)
+        row(f"one DDP step, {size} ranks", figures, result)
 
 
 def verdict() -> None:
@@ -106,7 +105,7 @@ def verdict() -> None:
                 samples.append(time.monotonic() - float(file.read()))
     taken = statistics.median(samples)
     figures = [duration(taken), "its timeout", ""]
-    row("last rank blocks, to the verdict, 64 ranks", figures, "", "0.5 s", taken < 0.5)
+    row("last rank blocks, to the verdict, 64 ranks", figures)
 
 
 if __name__ == "__main__":

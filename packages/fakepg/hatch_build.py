@@ -23,8 +23,8 @@ class CoreHook(BuildHookInterface[Any]):
             return
 
         build_data["force_include"][str(sources)] = "fakepg/_backend/core/csrc"
-        if importlib.util.find_spec("torch") is None:
-            return
+        if not all(map(importlib.util.find_spec, ("torch", "ninja"))):
+            return  # The first use compiles it.
         sys.path.insert(0, str(root / "src"))
         from fakepg._backend.core import build
 

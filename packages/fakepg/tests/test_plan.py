@@ -109,6 +109,20 @@ def test_time_follows_the_roofline_the_nodes_and_the_waits(plan):
     assert found.worst.peak_allocated < 3 * 210e6, "attention keeps no matrix of scores"
 
 
+def test_a_functional_collective_holds_the_stream_from_its_wait(plan):
+    found = plan("""
+        from torch.distributed._functional_collectives import all_reduce
+        node = dist.new_group(range(8))
+        y = all_reduce(x, "sum", node).wait()
+        x @ x
+        z = all_reduce(y, "sum", node)
+        x @ x
+        z.wait()
+    """)
+    exposed = {row.line: row.exposed_seconds * 1e3 for row in found.worst.traffic}
+    assert exposed == {"train.py:6": pytest.approx(3.5), "train.py:8": 0}
+
+
 def test_a_pipeline_is_planned_stage_by_stage(plan):
     body = """
         stage, stages = dist.get_rank() // 2, 4

@@ -24,7 +24,7 @@ struct State {
   // Each event's listeners as one function, or None. The later ones are in the order of `Event`.
   py::object started = py::none();
   std::array<py::object, 2> later = {py::none(), py::none()};
-  py::object registerGroup, makeSignature, makeCall, numbers, refuseObjectCall;
+  py::object registerGroup, makeSignature, callType, numbers, refuseObjectCall;
   py::object placeOf, desertionError;
 
   // Describing a call in Python costs tens of microseconds, so each distinct one is described once.
@@ -167,36 +167,40 @@ py::object checked(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
-using Tensors = c10::SmallVector<at::Tensor, 2>;
-
-Tensors tensorsOf(const Op& op, Buffer Transfer::* side) {
-  Tensors all;
+template <typename Visit>
+void eachTensor(const Op& op, Buffer Transfer::* side, Visit visit) {
   for (const Transfer& transfer : op.transfers) {
-    all.append((transfer.*side).tensors.begin(), (transfer.*side).tensors.end());
+    for (const at::Tensor& tensor : (transfer.*side).tensors) visit(tensor);
   }
-  return all;
 }
 
-// Passes a `Call` to `listeners`.
-void tell(py::handle listeners, py::handle number, py::handle signature, const Tensors& inputs,
-          const Tensors& outputs) {
-  const auto wrapped = [](const Tensors& tensors) {
-    py::tuple tuple(tensors.size());
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      PyTuple_SET_ITEM(tuple.ptr(), i, py::cast(tensors[i]).release().ptr());
-    }
-    return tuple;
-  };
-  const auto fields = checked(PyTuple_Pack(4, number.ptr(), signature.ptr(), wrapped(inputs).ptr(),
-                                           wrapped(outputs).ptr()));
-  const auto call = checked(PyObject_CallOneArg(state().makeCall.ptr(), fields.ptr()));
+py::tuple tensorsOf(const Op& op, Buffer Transfer::* side) {
+  size_t count = 0, next = 0;
+  eachTensor(op, side, [&](const at::Tensor&) { ++count; });
+  py::tuple tuple(count);
+  eachTensor(op, side, [&](const at::Tensor& tensor) {
+    PyTuple_SET_ITEM(tuple.ptr(), next++, py::cast(tensor).release().ptr());
+  });
+  return tuple;
+}
+
+// Passes a `Call` to `listeners`. It is a named tuple, so `tuple.__new__` makes it with no frame.
+void tell(py::handle listeners, py::handle number, py::handle signature, py::handle inputs,
+          py::handle outputs) {
+  const auto fields =
+      checked(PyTuple_Pack(4, number.ptr(), signature.ptr(), inputs.ptr(), outputs.ptr()));
+  auto* const type = reinterpret_cast<PyTypeObject*>(state().callType.ptr());
+  const auto arguments = checked(PyTuple_Pack(1, fields.ptr()));
+  const auto call = checked(PyTuple_Type.tp_new(type, arguments.ptr(), nullptr));
   checked(PyObject_CallOneArg(listeners.ptr(), call.ptr()));
 }
 
 class PythonReporter final : public Reporter {
  public:
-  PythonReporter(py::tuple held, const Tensors& inputs, const Tensors& outputs)
-      : held_(held.release()), inputs_(weakened(inputs)), outputs_(weakened(outputs)) {}
+  PythonReporter(py::tuple held, const Op& op)
+      : held_(held.release()),
+        inputs_(weakened(op, &Transfer::input)),
+        outputs_(weakened(op, &Transfer::output)) {}
 
   ~PythonReporter() override {
     if (!Py_IsInitialized()) return;
@@ -215,18 +219,19 @@ class PythonReporter final : public Reporter {
  private:
   using Weak = std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>>;
 
-  static Weak weakened(const Tensors& tensors) {
+  static Weak weakened(const Op& op, Buffer Transfer::* side) {
     Weak weak;
-    for (const at::Tensor& tensor : tensors) weak.emplace_back(tensor.getIntrusivePtr());
+    eachTensor(op, side,
+               [&](const at::Tensor& each) { weak.emplace_back(each.getIntrusivePtr()); });
     return weak;
   }
 
-  static Tensors alive(const Weak& weak) {
-    Tensors tensors;
+  static py::tuple alive(const Weak& weak) {
+    py::list tensors;
     for (const auto& each : weak) {
-      if (auto strong = each.lock()) tensors.emplace_back(std::move(strong));
+      if (auto strong = each.lock()) tensors.append(at::Tensor(std::move(strong)));
     }
-    return tensors;
+    return py::tuple(tensors);
   }
 
   const py::handle held_;  // the listeners of each `Event`, the call's number and its signature
@@ -254,14 +259,14 @@ Observed observe(const Backend& group, const Op& op) {
   }
   const py::object number = checked(PyIter_Next(s.numbers.ptr()));
   const py::object signature = describe(group, op);
-  const Tensors inputs = tensorsOf(op, &Transfer::input);
-  const Tensors outputs = tensorsOf(op, &Transfer::output);
-  tell(started, number, signature, inputs, outputs);
+  const py::tuple inputs = tensorsOf(op, &Transfer::input);
+  tell(started, number, signature, inputs,
+       op.kind == Kind::all_reduce ? inputs : tensorsOf(op, &Transfer::output));
 
   Observed observed{PyLong_AsLongLong(number.ptr())};
   if (!completed.is_none() || !waited.is_none()) {
-    observed.reporter = std::make_shared<PythonReporter>(
-        py::make_tuple(completed, waited, number, signature), inputs, outputs);
+    observed.reporter =
+        std::make_shared<PythonReporter>(py::make_tuple(completed, waited, number, signature), op);
   }
   return observed;
 }
@@ -287,12 +292,12 @@ WithoutGil::~WithoutGil() {
 }
 
 void bind(py::module_& module) {
-  module.def("connect", [](py::object registerGroup, py::object makeSignature, py::object makeCall,
+  module.def("connect", [](py::object registerGroup, py::object makeSignature, py::object callType,
                            py::object numbers, py::object refuseObjectCall) {
     State& s = state();
     s.registerGroup = std::move(registerGroup);
     s.makeSignature = std::move(makeSignature);
-    s.makeCall = std::move(makeCall);
+    s.callType = std::move(callType);
     s.numbers = std::move(numbers);
     s.refuseObjectCall = std::move(refuseObjectCall);
   });

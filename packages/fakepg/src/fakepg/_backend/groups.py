@@ -43,7 +43,7 @@ def native_core() -> Any:
     """The C++ core, connected to the Python that it calls; or None."""
     native = core.load().native
     if native:
-        hooks = (listeners.register_group, listeners.Signature, listeners.make_call)
+        hooks = (listeners.register_group, listeners.Signature, listeners.Call)
         native.connect(*hooks, listeners.numbers, c10d.refuse_in_object_call)
         listeners.on_change(native.set_listeners)
     return native

@@ -108,7 +108,6 @@ Tell = Callable[[Call], None] | None
 events: tuple[Tell, Tell, Tell] = (None, None, None)
 """For each method of `Listener`, all that override it as one function."""
 numbers = itertools.count(1)
-make_call = functools.partial(tuple.__new__, Call)  # From a tuple, with no Python frame.
 
 _listeners: list[Listener] = []
 _cores: list[Callable[[Tell, Tell, Tell], None]] = []

@@ -31,15 +31,12 @@ def import_heavy_modules() -> None:
 
 def let_dynamo_learn_torch() -> None:
     """It builds a table of torch's functions at its first use, which must not see patched ones."""
-    from torch._dynamo.variables.torch import (
-        TorchInGraphFunctionVariable,
-        get_overridable_functions,
-    )
+    from torch._dynamo.variables import torch as variables
     from torch.utils._device import _device_constructors
 
-    TorchInGraphFunctionVariable._get_handlers()
+    variables.TorchInGraphFunctionVariable._get_handlers()
     # An older one shows a function mode only a few of the factories.
-    get_overridable_functions().update(_device_constructors())
+    variables.get_overridable_functions().update(_device_constructors())
 
 
 def indexing_by_scalars() -> Any:

@@ -40,10 +40,8 @@ def rows(ops: Iterable[Op]) -> list[Row]:
     traffic: dict[str, int] = {}
     for row in found.values():
         traffic[row.group] = traffic.get(row.group, 0) + row.sent_bytes + row.received_bytes
-    return sorted(
-        found.values(),
-        key=lambda row: (-traffic[row.group], row.group, -row.sent_bytes - row.received_bytes),
-    )
+    by_size = sorted(found.values(), key=lambda row: -row.sent_bytes - row.received_bytes)
+    return sorted(by_size, key=lambda row: (-traffic[row.group], row.group))
 
 
 def table(summary: list[Row]) -> str:

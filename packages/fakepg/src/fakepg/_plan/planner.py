@@ -71,10 +71,8 @@ def record(spec: PlanSpec, template: Template, output: int | None) -> Run:
         notes.append("some of the ranks that send or receive here were not planned, nor waited for")
     seconds, bubble = max(each.plan.step_seconds for each in ranks), None
     if len(ranks) > 1:
-        joint = pipeline.step_seconds(
-            {number: each.messages for number, each in found.items()},
-            {number: each.step_ends for number, each in found.items()},
-        )
+        messages = {number: each.messages for number, each in found.items()}
+        joint = pipeline.step_seconds(messages, {n: each.step_ends for n, each in found.items()})
         if joint is None:
             notes.append("the stages' sends and receives do not match, so the bubble is unknown")
         else:

@@ -2,6 +2,7 @@ import concurrent.futures
 import contextlib
 import ctypes
 import gc
+import gzip
 import os
 import re
 import sys
@@ -190,6 +191,17 @@ def test_output_is_labelled_and_open_files_and_exit_handlers_are_honoured(capsys
     lines = sorted(capsys.readouterr().out.splitlines())
     assert lines == ["[rank 0] no end", "[rank 1] one", "[rank 1] two"]
     assert (tmp_path / "1").read_text() == "at exit"
+
+
+def test_a_file_that_a_failing_function_holds_is_whole(tmp_path):
+    def train():
+        log = gzip.open(tmp_path / "log", "wt")  # noqa: SIM115
+        log.write("the last step")
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        fakepg.spawn(train, 1)
+    assert gzip.decompress((tmp_path / "log").read_bytes()) == b"the last step"
 
 
 def test_worlds_may_run_at_once():

@@ -45,9 +45,8 @@ def main(arguments: argparse.Namespace) -> int:
     if outcome.error is not None:
         print(format_error(outcome.error), end="", file=sys.stderr)
 
-    run = Run(
-        recorder.spool, {"mode": "mirror", "world_size": world_size, "torch": torch.__version__}
-    )
+    facts = {"mode": "mirror", "world_size": world_size, "torch": torch.__version__}
+    run = Run(recorder.spool, facts)
     try:
         if arguments.out:
             run.save(arguments.out)

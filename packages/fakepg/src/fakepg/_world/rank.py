@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import traceback
 from typing import Any, NoReturn
 
 from fakepg._backend import groups
@@ -37,14 +38,14 @@ def main(spec: WorldSpec, number: int, link: Link, table: int) -> None:
         result = _pickled(outcome.returned)
     except TypeError as unpicklable:
         outcome = Outcome(1, unpicklable)
+    if (error := outcome.error) is not None:
+        retyped = type(error) is RuntimeError and engine.desertion_in_future
+        packed, deserted = raised.pack(error), retyped or isinstance(error, DesertionError)
+        traceback.clear_frames(error.__traceback__)  # This closes the files that they hold.
+        agent.tell("failed", packed, outcome.status, deserted)
+        _stay()
     if outcome.status:
-        error = outcome.error
-        deserted = isinstance(error, DesertionError) or (
-            type(error) is RuntimeError and engine.desertion_in_future
-        )
-        agent.tell(
-            "failed", None if error is None else raised.pack(error), outcome.status, deserted
-        )
+        agent.tell("failed", None, outcome.status, False)
         _stay()
     alone = engine.drain()
     script.forget()

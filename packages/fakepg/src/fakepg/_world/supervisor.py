@@ -116,7 +116,7 @@ class _Supervisor:
         launcher, looked = self._launcher, time.monotonic()
         while True:
             launcher.listen(self._interval)
-            activity, disputes = self._launcher.table.counts()
+            activity, disputes = launcher.table.counts()
             if launcher.failed:
                 return self._failure(launcher.failed)
             if launcher.endings == self._size:
@@ -124,9 +124,7 @@ class _Supervisor:
             now = time.monotonic()
             if now - looked < self._interval:
                 continue
-            if (
-                launcher.screen.debugged is not None or not launcher.ranks
-            ):  # Neither is the job's time.
+            if launcher.screen.debugged is not None or not launcher.ranks:  # Not the job's time.
                 self._deadline += now - looked
             looked = now
             launcher.store.expire(now)
@@ -169,26 +167,23 @@ class _Supervisor:
 
     def _release(self, everyone: bool = False) -> bool:
         """Let go of what ranks hold back until the world is at rest. False if there is nothing."""
-        numbers = sorted(rank.number for rank in self._launcher.living())
-        wanting = [
-            n for n in numbers if n not in self._released and self._launcher.table.slot(n)[0]
-        ]
+        table, numbers = self._launcher.table, sorted(r.number for r in self._launcher.living())
+        wanting = [n for n in numbers if n not in self._released and table.slot(n)[0]]
         if wanting and self._spec.shuffle is not None and not everyone:
             wanting = [self._shuffle.choice(wanting)]  # One at a time, or they would race.
         for number in wanting:
             self._released.add(number)
-            self._launcher.table.release(number, False)
+            table.release(number, False)
         return bool(wanting)
 
     def _expire(self) -> bool:
         """Nothing can happen before the earliest timeout, so let that happen now."""
-        deadlines = [
-            (self._launcher.table.slot(r.number)[1], r.number) for r in self._launcher.living()
-        ]
+        table = self._launcher.table
+        deadlines = [(table.slot(r.number)[1], r.number) for r in self._launcher.living()]
         deadlines.append((self._launcher.store.deadline() or 0, -1))
         earliest, number = min((each for each in deadlines if each[0]), default=(None, -1))
         if number >= 0:
-            self._launcher.table.release(number, True)
+            table.release(number, True)
         elif earliest:
             self._launcher.store.expire(earliest)
         return earliest is not None
@@ -202,9 +197,7 @@ class _Supervisor:
     def _views(self, seconds: float = 1) -> list[RankView]:
         launcher = self._launcher
         # Taken first: a rank that ends while we ask may have made the call that others wait for.
-        ended = {
-            number: rank.exit_status or 0 for number, rank in launcher.ranks.items() if rank.ended
-        }
+        ended = {n: rank.exit_status or 0 for n, rank in launcher.ranks.items() if rank.ended}
         snapshots = launcher.ask("snapshot", dict.fromkeys(launcher.living(), ()), seconds)
         last = {number: rank.last_snapshot for number, rank in launcher.ranks.items()} | snapshots
         killed = {number for number, rank in launcher.ranks.items() if rank.killed}
@@ -220,8 +213,7 @@ class _Supervisor:
         if rank.raised:
             return verdict.uncaught_kill(self._views(), killed, rank.number, rank.raised)
         self._launcher.listen(0.05)  # Long enough for most ranks to reach the call that needs it.
-        views = self._views()
-        return verdict.crash(views, rank.number, rank.exit_status or 0)
+        return verdict.crash(self._views(), rank.number, rank.exit_status or 0)
 
     def _timed_out(self) -> WorldError:
         views = self._views()

@@ -12,7 +12,6 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side.
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: uses a GPU where there is one")
     if os.environ.get("FAKEPG_REQUIRE_GPU") == "1" and not has_gpu():
         raise pytest.UsageError("FAKEPG_REQUIRE_GPU=1, and this build of torch sees no GPU")
 

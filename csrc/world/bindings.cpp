@@ -75,7 +75,8 @@ void bindEngine(py::module_& module) {
 
   py::class_<WorldPeers, Peers, std::shared_ptr<WorldPeers>>(module, "WorldPeers")
       .def(py::init<std::shared_ptr<Engine>, uint64_t, std::vector<int>, int, WorldPeers::Inject>())
-      .def("meet", &WorldPeers::meet);
+      .def("meet", &WorldPeers::meet)
+      .def_static("synchronize_device", &WorldPeers::synchronizeDevice);
   py::class_<PendingWork, Work, c10::intrusive_ptr<PendingWork>>(module, "PendingWork");
 
   module.def("relay_store", [](py::handle relay) -> c10::intrusive_ptr<c10d::Store> {

@@ -28,6 +28,12 @@ c10::intrusive_ptr<PendingWork> Lane::lastConflict(const Op& op) {
   return nullptr;
 }
 
+c10::intrusive_ptr<PendingWork> Lane::last() {
+  const std::lock_guard lock(mutex_);
+  const auto timedOut = [](const auto& work) { return work->timedOut_.load(); };
+  return works_.empty() || std::ranges::any_of(works_, timedOut) ? nullptr : works_.back();
+}
+
 std::vector<c10::intrusive_ptr<PendingWork>> Lane::takeUpTo(const PendingWork* work) {
   const std::lock_guard lock(mutex_);
   const auto found = std::ranges::find(works_, work, &c10::intrusive_ptr<PendingWork>::get);
@@ -81,6 +87,7 @@ bool PendingWork::wait(std::chrono::milliseconds timeout) {
   }
   if (!engine_->wait(requests_, patience)) {
     if (const std::vector<int> absent = engine_->needs(requests_); !absent.empty()) {
+      timedOut_ = true;
       const size_t shown = std::min<size_t>(absent.size(), 8);
       refuse(kind_, "timed out, with a limit of ", timeout.count(), " ms, waiting for rank",
              absent.size() > 1 ? "s " : " ", c10::Join(", ", c10::ArrayRef(absent).slice(0, shown)),
@@ -89,10 +96,18 @@ bool PendingWork::wait(std::chrono::milliseconds timeout) {
     engine_->wait(requests_, {});  // It has finished just now, or waits only for this rank.
   }
   conclude();
-  synchronize();
+  Work::synchronize();
   if (const std::exception_ptr error = exception()) std::rethrow_exception(error);
   report(observer::Event::waited);
   return true;
+}
+
+void PendingWork::synchronize() {
+  if (std::ranges::any_of(requests_, [](const auto& request) { return request->lane != 0; })) {
+    wait(kNoTimeout);
+  } else {
+    Work::synchronize();
+  }
 }
 
 c10::intrusive_ptr<Future> PendingWork::getFuture() {

@@ -16,6 +16,8 @@ class Lane {
   void add(c10::intrusive_ptr<PendingWork> work);
   // The latest undelivered call whose tensors `op` depends on, if any.
   c10::intrusive_ptr<PendingWork> lastConflict(const Op& op);
+  // The latest undelivered call. There is none after a timeout, which makes torch abort the rest.
+  c10::intrusive_ptr<PendingWork> last();
   // Removes and returns the calls before `work`, and removes `work`.
   std::vector<c10::intrusive_ptr<PendingWork>> takeUpTo(const PendingWork* work);
 
@@ -39,6 +41,8 @@ class PendingWork final : public Work {
   bool isCompleted() override;
   bool isSuccess() const override { return !exception(); }
   bool wait(std::chrono::milliseconds timeout) override;
+  // On NCCL this orders the caller's stream behind the call, as `wait` does. On gloo it does not.
+  void synchronize() override;
   c10::intrusive_ptr<Future> getFuture() override;
 
  private:
@@ -59,6 +63,7 @@ class PendingWork final : public Work {
   std::weak_ptr<Lane> lane_;
   c10::intrusive_ptr<PendingWork> batch_;
   std::atomic<bool> submitted_ = false;
+  std::atomic<bool> timedOut_ = false;
   std::mutex completing_;  // never taken with the GIL
 
   // Guarded by the base class's mutex, as are its `completed_` and `exception_`.

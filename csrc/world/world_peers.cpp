@@ -12,6 +12,10 @@ namespace {
 
 bool inChildOfRank = false;
 
+// The communicators of all groups. Each is owned by its group's peers.
+std::mutex allLanesMutex;
+std::vector<std::weak_ptr<Lane>> allLanes;
+
 uint64_t mix(uint64_t hash, uint64_t value) {
   return c10::twang_mix64(hash ^ c10::twang_mix64(value + 0x9E3779B97F4A7C15));
 }
@@ -57,6 +61,18 @@ void WorldPeers::meet(int64_t label) {
                                                      Requests{address(op, {}, false, label)});
   work->submit(nullptr);
   work->wait(kNoTimeout);
+}
+
+void WorldPeers::synchronizeDevice() {
+  if (inChildOfRank) return;
+  const observer::WithoutGil released;
+  std::unique_lock lock(allLanesMutex);
+  const auto lanes = allLanes;
+  lock.unlock();
+  for (const auto& known : lanes) {
+    const auto lane = known.lock();
+    if (const auto last = lane ? lane->last() : nullptr) last->wait(kNoTimeout);
+  }
 }
 
 void WorldPeers::admit(const Backend& group, const Op& op) {
@@ -145,7 +161,13 @@ c10::intrusive_ptr<Work> WorldPeers::endBatch(const Backend& group,
 std::shared_ptr<Lane> WorldPeers::laneOf(uint64_t communicator) {
   const std::lock_guard lock(mutex_);
   auto& lane = lanes_[communicator];
-  return lane ? lane : lane = std::make_shared<Lane>();
+  if (!lane) {
+    lane = std::make_shared<Lane>();
+    const std::lock_guard all(allLanesMutex);
+    std::erase_if(allLanes, [](const auto& each) { return each.expired(); });
+    allLanes.push_back(lane);
+  }
+  return lane;
 }
 
 std::shared_ptr<Peers> WorldPeers::split(const std::vector<int>& ranks) {
@@ -164,6 +186,10 @@ std::shared_ptr<Peers> WorldPeers::split(const std::vector<int>& ranks) {
 void WorldPeers::abort() {
   const observer::WithoutGil released;
   engine_->cancel(members_.get(), "the group was aborted during this call");
+  // Only a call's own Work reports the abort. A later synchronize has nothing to wait for.
+  std::unique_lock lock(mutex_);
+  const auto dropped = std::exchange(lanes_, {});
+  lock.unlock();
 }
 
 }  // namespace fakepg::world

@@ -22,6 +22,9 @@ class WorldPeers final : public Peers {
   // Waits until every member has created the group, as gloo does.
   void meet(int64_t label);
 
+  // Waits for every call on this process's NCCL communicators, as synchronizing a GPU does.
+  static void synchronizeDevice();
+
   void admit(const Backend& group, const Op& op) override;
   c10::intrusive_ptr<Work> start(const Backend& group, const Op& op, uint64_t sequence,
                                  const observer::Observed& observed) override;

@@ -1,3 +1,6 @@
+import os
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -5,10 +8,15 @@ from torch import ones, zeros
 from torch.distributed import P2POp, irecv, isend
 
 import fakepg
+from fakepg._compat.internals import has_gpu
 
 
 def on_nccl(fn, size=2):
     return fakepg.spawn(fn, size, semantics="nccl")
+
+
+def on_emulated_gpus(fn):
+    return fakepg.spawn(fn, 2, semantics="nccl", cuda=True)
 
 
 def finish(*works):
@@ -16,15 +24,17 @@ def finish(*works):
         work.wait()
 
 
-def test_isend_then_irecv_passes_on_gloo_and_deadlocks_on_nccl():
-    def exchange():
-        other, x = 1 - dist.get_rank(), zeros(1)
-        finish(isend(ones(1) + other, other), irecv(x, other))
-        return x.item()
+def send_then_receive(start=lambda: None):
+    start()
+    other, x = 1 - dist.get_rank(), zeros(1)
+    finish(isend(ones(1) + other, other), irecv(x, other))
+    return x.item()
 
-    assert fakepg.spawn(exchange, 2) == [1, 2]
+
+def test_isend_then_irecv_passes_on_gloo_and_deadlocks_on_nccl():
+    assert fakepg.spawn(send_then_receive, 2) == [1, 2]
     with pytest.raises(fakepg.DeadlockError, match=r"in\sone\sbatch_isend_irecv") as raised:
-        on_nccl(exchange)
+        on_nccl(send_then_receive)
     assert raised.value.cycle == (0, 1)
 
 
@@ -40,6 +50,35 @@ def test_asking_for_nccl_chooses_its_rules_and_a_gloo_subgroup_keeps_its_own():
         return x.item()
 
     assert fakepg.spawn(train, 2) == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda: dist.init_process_group(),
+        lambda: dist.init_process_group(device_id=torch.device("cuda", dist.get_rank())),
+        lambda: (dist.destroy_process_group(), dist.init_device_mesh("cuda", (2,))),
+    ],
+    ids=["bare", "device_id", "mesh"],
+)
+def test_a_job_that_names_no_backend_gets_nccl_where_it_sees_a_gpu(start):
+    with pytest.raises(fakepg.DeadlockError, match=r"in\sone\sbatch_isend_irecv"):
+        fakepg.spawn(send_then_receive, 2, (start,), cuda=True)
+
+
+@pytest.mark.parametrize(
+    ("backend", "choices"),
+    [
+        pytest.param(None, {}, marks=pytest.mark.skipif(has_gpu(), reason="it would see a GPU")),
+        (None, {"cuda": True, "semantics": "gloo"}),
+        ("gloo", {"cuda": True}),
+    ],
+)
+def test_a_job_gets_gloo_where_it_sees_no_gpu_or_asks_for_gloo(backend, choices):
+    def start():
+        dist.init_process_group(backend)
+
+    assert fakepg.spawn(send_then_receive, 2, (start,), **choices) == [1, 2]
 
 
 @pytest.mark.parametrize("semantics", ["gloo", "nccl"])
@@ -130,6 +169,105 @@ def test_outputs_appear_only_at_the_wait_or_the_future():
         return early, x.item(), future.wait()[0].item()
 
     assert on_nccl(train) == [(1, 2, 2)] * 2
+
+
+@pytest.mark.parametrize("module", ["cuda", "accelerator"])
+def test_synchronizing_the_device_completes_the_calls_of_every_communicator(module):
+    def train():
+        rank, other = dist.get_rank(), 1 - dist.get_rank()
+        first, second, grouped, batched, single = (ones(1) + rank for _ in range(5))
+        dist.all_reduce(first, async_op=True)
+        dist.all_reduce(second, async_op=True)
+        dist.all_reduce(grouped, group=dist.new_group(), async_op=True)
+        dist.batch_isend_irecv([P2POp(isend, ones(1) + rank, other), P2POp(irecv, batched, other)])
+        (irecv if rank else isend)(single, other)
+        getattr(torch, module).synchronize()
+        return [x.item() for x in (first, second, grouped, batched, single)]
+
+    assert on_emulated_gpus(train) == [[3, 3, 3, 2, 1], [3, 3, 3, 1, 1]]
+
+
+def test_synchronizing_behind_a_call_that_nobody_answers_is_a_deadlock_at_that_call():
+    def train():
+        irecv(zeros(1), 1 - dist.get_rank())
+        torch.cuda.synchronize()
+        dist.send(ones(1), 1 - dist.get_rank(), dist.new_group())
+
+    line = train.__code__.co_firstlineno + 1
+    with pytest.raises(fakepg.DeadlockError, match=rf"test_world_nccl_rules.py:{line} "):
+        on_emulated_gpus(train)
+
+
+def test_synchronizing_does_not_wait_for_gloo():
+    def train():
+        other, x = 1 - dist.get_rank(), zeros(1)
+        work = irecv(x, other)
+        torch.cuda.synchronize()
+        work.synchronize()
+        dist.send(ones(1), other)
+        work.wait()
+        return x.item()
+
+    assert fakepg.spawn(train, 2, cuda=True) == [1, 1]
+
+
+@pytest.mark.parametrize("ending", ["abort", "timeout"])
+def test_synchronizing_does_not_wait_for_a_call_that_has_been_given_up(ending):
+    def train():
+        group, x = dist.new_group(), ones(1)
+        if dist.get_rank() == 0:
+            work = dist.all_reduce(ones(1), group=group, async_op=True)
+            if ending == "abort":
+                group.abort()
+            else:
+                with pytest.raises(RuntimeError, match="timed out"):
+                    work.wait(timedelta(milliseconds=10))
+        dist.all_reduce(x, async_op=True)
+        torch.cuda.synchronize()
+        return x.item()
+
+    assert on_emulated_gpus(train) == [2, 2]
+
+
+def test_a_child_of_a_rank_does_not_wait_for_the_ranks_calls():
+    def train():
+        other = 1 - dist.get_rank()
+        work = irecv(zeros(1), other) if other else None
+        if not (child := os.fork()):
+            torch.cuda.synchronize()
+            os._exit(7)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        dist.barrier()
+        finish(work or isend(ones(1), other))
+        return status
+
+    assert on_emulated_gpus(train) == [7, 7]
+
+
+def test_synchronizing_does_not_break_a_compiled_graph():
+    def train():
+        @torch.compile(backend="eager", fullgraph=True)
+        def double(x):
+            torch.cuda.synchronize()
+            return x * 2
+
+        return double(ones(1)).item()
+
+    assert on_emulated_gpus(train) == [2, 2]
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_synchronizing_a_work_completes_its_call(batched):
+    def train():
+        other, x = 1 - dist.get_rank(), ones(1)
+        if batched:
+            (work,) = dist.batch_isend_irecv([P2POp(isend, x * 2, other), P2POp(irecv, x, other)])
+        else:
+            work = dist.all_reduce(x, async_op=True)
+        work.synchronize()
+        return x.item()
+
+    assert on_nccl(train) == [2, 2]
 
 
 @pytest.mark.parametrize("written", [0, 1])

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from fakepg._backend.groups import native_core
 from fakepg._compat import internals
 from fakepg._compat.patching import Patch, Replace, by, giving
 from fakepg._device import attention, flex, gpu
@@ -67,6 +68,11 @@ def _set_device(device: Any) -> None:
     if index >= _count():
         raise RuntimeError(f"invalid device ordinal {index}: a node has {_count()} GPUs here")
     gpu.present.index = index
+
+
+def _synchronize() -> None:
+    if not torch.compiler.is_compiling() and (native := native_core()):
+        native.WorldPeers.synchronize_device()
 
 
 def _set_stream(stream: gpu.Stream) -> None:
@@ -177,9 +183,8 @@ PATCHES = [
         _NO_DRIVER,
     ),
     Patch("torch.cuda", "get_device_capability", _to_the_script(lambda: (9, 0)), _NO_DRIVER),
-    Patch(
-        _BOTH, "init synchronize ipc_collect set_per_process_memory_fraction", NOTHING, _NO_DRIVER
-    ),
+    Patch(_BOTH, "init ipc_collect set_per_process_memory_fraction", NOTHING, _NO_DRIVER),
+    Patch(_BOTH, "synchronize", giving(_synchronize), "It waits for NCCL's streams too"),
     Patch("torch.cuda", "is_current_stream_capturing", giving(lambda: False), _NO_DRIVER),
     Patch(
         "torch.cuda",

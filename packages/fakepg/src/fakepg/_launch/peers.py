@@ -8,6 +8,7 @@ import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from fakepg._backend import BACKEND
@@ -65,6 +66,8 @@ class Peers(abc.ABC):
             if ranks and asked == "fake":  # DeviceMesh's way to say that a dimension is not used.
                 return make_group(size, rank, ranks, asked, *args, **kwargs)
             rules, is_default = job.semantics or str(asked), not ranks
+            if rules == dist.Backend.UNDEFINED and torch.cuda.is_available():
+                rules = "nccl"  # What torch picks where there is a GPU and no backend is named.
             inherits = rules == BACKEND and not is_default
             nccl_rules = self._default_is_nccl if inherits else "nccl" in rules
             if is_default:

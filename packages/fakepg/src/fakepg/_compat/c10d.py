@@ -114,6 +114,11 @@ class PrivateGroupMethods(dist.ProcessGroup):
 class _EmptyBackend(torch._C._distributed_c10d.Backend):
     """From 2.15, torch's C++ needs a group to have a backend. Every call on this one raises."""
 
+    # On 2.15, each of these properties of the base class calls itself until the stack overflows.
+    supports_splitting = supports_coalescing = supports_shrinking = False
+    supports_reconfigure = supports_window = _supports_time_estimate = False
+    options = torch._C._distributed_c10d.Backend.Options("fakepg")
+
     def getBackendName(self) -> str:
         return "fakepg"
 

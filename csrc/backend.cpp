@@ -5,7 +5,9 @@
 #include <algorithm>
 
 #include "checks.h"
+#include "nccl_refusals.h"
 #include "observer.h"
+#include "stream_work.h"
 
 namespace fakepg {
 namespace {
@@ -27,7 +29,7 @@ void checkPaired(Kind kind, size_t outputs, size_t inputs) {
 }
 
 // Shows a call in torch's profiler as "fakepg:all_reduce", as gloo and NCCL show theirs.
-void profile(const Op& op, std::optional<at::RecordFunction>& scope) {
+void profile(const std::string& backend, const Op& op, std::optional<at::RecordFunction>& scope) {
   auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE);
   if (!callbacks) return;
   std::vector<c10::IValue> tensors;
@@ -35,18 +37,20 @@ void profile(const Op& op, std::optional<at::RecordFunction>& scope) {
     for (const at::Tensor& tensor : (input ? input : output).tensors) tensors.emplace_back(tensor);
   }
   scope.emplace(std::move(*callbacks))
-      .before(std::string(kBackendName) + ":" + nameOf(op.kind),
+      .before(backend + ":" + nameOf(op.kind),
               c10::ArrayRef<const c10::IValue>(tensors.data(), tensors.size()));
 }
 
 }  // namespace
 
 Backend::Backend(int rank, std::vector<int> ranks, c10::intrusive_ptr<fakepg::Options> options,
-                 std::shared_ptr<Peers> peers)
+                 std::shared_ptr<Peers> peers, Rules rules)
     : c10d::Backend(rank, std::ssize(ranks)),
       ranks_(std::move(ranks)),
       options_(std::move(options)),
-      peers_(std::move(peers)) {
+      peers_(std::move(peers)),
+      rules_(std::move(rules)),
+      communicators_(*this, *peers_) {
   options_->global_ranks_in_group.assign(ranks_.begin(), ranks_.end());
 }
 
@@ -58,13 +62,26 @@ Handle Backend::run(const Op& op) try {
     if (forbiddingBlocks > 0) refuse(op.kind, "called inside fakepg.forbid_collectives()");
     if (options_->errorOnCollective) refuse(op.kind, "called with error_on_collective=True");
   }
-  check(op, rank_, size_);
+  const at::Tensor* first = op.firstTensor();
+  if (first && first->is_cuda()) {
+    if (rules_.nccl) checkForNccl(op);
+    if (op.isPointToPoint() && rules_.name == "gloo" && !rules_.nccl) {
+      refuse(op.kind, "gloo cannot send or receive a CUDA tensor. Use NCCL, or a copy on the CPU");
+    }
+  }
+  check(op, rank_, size_, rules_.nccl);
   peers_->admit(*this, op);
   const auto observed = observer::active ? observer::observe(*this, op) : observer::Observed();
 
   std::optional<at::RecordFunction> scope;
-  profile(op, scope);
-  auto work = peers_->start(*this, op, op.isPointToPoint() ? sequence() : ++sequence_, observed);
+  profile(rules_.name, op, scope);
+  const auto gpu = device::isOn ? virtualGpuOf(op) : std::nullopt;
+  std::optional<Communicator> communicator;
+  if (gpu) communicator = communicators_.of(op, *gpu, batching_, observed.number);
+  const uint64_t number = op.isPointToPoint() ? sequence() : ++sequence_;
+  auto work =
+      gpu ? StreamWork::start(*this, *peers_, op, *communicator, batching_, number, observed)
+          : peers_->start(*this, op, number, observed);
   if (batching_) {
     const std::lock_guard lock(batchMutex_);
     batch_.push_back(work);
@@ -74,6 +91,22 @@ Handle Backend::run(const Op& op) try {
   // torch never ends a batch in which a call raised, and every later call would vanish into it.
   if (batching_) endCoalescing();
   throw;
+}
+
+std::optional<c10::DeviceIndex> Backend::virtualGpuOf(const Op& op) {
+  if (const at::Tensor* first = op.firstTensor()) {
+    return first->is_cuda() ? std::optional(first->device().index()) : std::nullopt;
+  }
+  if (!rules_.nccl) return std::nullopt;
+  if (!rules_.takesHost) {
+    return device::usable(device::cuda(op.gpu >= 0 ? op.gpu : communicators_.guessGpu()));
+  }
+  // Where host tensors stand in for a GPU's, a barrier is a host call. It still synchronizes.
+  for (const c10::Stream& stream : communicators_.streams(/*withPairs=*/false)) {
+    device::synchronize(device::clockOf(stream));
+    device::synchronize(device::clockOf(device::currentStream(stream.device_index())));
+  }
+  return std::nullopt;
 }
 
 Buffer Backend::listOnRoot(Kind kind, const Lists& lists, int64_t root) const {
@@ -129,6 +162,8 @@ Handle Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
 
 Handle Backend::allgather_coalesced(Lists& outputs, Tensors& inputs,
                                     const c10d::AllgatherOptions& opts) {
+  TORCH_CHECK_NOT_IMPLEMENTED(rules_.takesHost || !rules_.nccl,
+                              "ProcessGroupNCCL does not support allgather_coalesced");
   // The outputs come by rank and then by input; a transfer wants them the other way round.
   Lists byInput(inputs.size());
   for (const Tensors& ofRank : outputs) {
@@ -223,9 +258,14 @@ Handle Backend::recvAnysource(Tensors& tensors, int tag) {
   return run({.kind = Kind::recv, .transfers = transfer, .tag = tag, .anySource = true});
 }
 
-Handle Backend::barrier(const c10d::BarrierOptions& opts) { return run({Kind::barrier}, opts); }
+Handle Backend::barrier(const c10d::BarrierOptions& opts) {
+  const c10::DeviceIndex gpu = opts.device_ids.empty() ? -1 : opts.device_ids[0];
+  return run({.kind = Kind::barrier, .gpu = gpu}, opts);
+}
 
 void Backend::monitoredBarrier(const c10d::BarrierOptions& opts, bool /*waitAllRanks*/) {
+  TORCH_CHECK_VALUE(!rules_.nccl || !device::isOn,
+                    "monitored_barrier is only implemented for GLOO backend.");
   barrier(opts)->wait(kNoTimeout);
 }
 
@@ -243,7 +283,11 @@ Handle Backend::endCoalescing() {
   }
   const auto parts = std::exchange(batch_, {});
   lock.unlock();
-  return peers_->endBatch(*this, parts);
+  return StreamWork::endBatch(*this, *peers_, parts);
+}
+
+void Backend::eagerConnectSingleDevice(at::Device gpu) {
+  if (device::isOn && rules_.nccl) communicators_.bind(device::usable(gpu), /*isSplit=*/false);
 }
 
 c10::intrusive_ptr<c10d::Backend> Backend::split(
@@ -257,19 +301,31 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(
     }
     members.push_back(ranks_[rank]);
   }
+  const auto gpu = communicators_.boundGpu();
+  if (gpu) peers_->meet();  // ncclCommSplit needs every rank, also those that it leaves out.
   const auto self = std::ranges::find(ranks, rank_);
   if (self == ranks.end()) return nullptr;
 
   // Options made for another backend, such as NCCL's, hold nothing that applies here.
   const auto* ours = dynamic_cast<const fakepg::Options*>(given.get());
-  return c10::make_intrusive<Backend>(
+  const auto child = c10::make_intrusive<Backend>(
       self - ranks.begin(), std::move(members),
-      c10::make_intrusive<fakepg::Options>(ours ? *ours : *options_), peers_->split(ranks));
+      c10::make_intrusive<fakepg::Options>(ours ? *ours : *options_), peers_->split(ranks), rules_);
+  if (gpu) child->communicators_.bind(*gpu, /*isSplit=*/true);
+  return child;
+}
+
+void Backend::shutdown() {
+  if (closedBy_.exchange("destroyed")) return;
+  for (const c10::Stream& stream : communicators_.streams(/*withPairs=*/true)) {
+    finishCalls(stream);
+  }
 }
 
 void Backend::abort() {
   closedBy_ = "aborted";
   peers_->abort();
+  for (const c10::Stream& stream : communicators_.streams(/*withPairs=*/true)) abandonCalls(stream);
 }
 
 }  // namespace fakepg

@@ -8,7 +8,7 @@
 #include <optional>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "peers.h"
+#include "communicators.h"
 
 #define FAKEPG_TORCH_AT_LEAST(major, minor) \
   (TORCH_VERSION_MAJOR * 1000 + TORCH_VERSION_MINOR >= (major) * 1000 + (minor))
@@ -25,8 +25,7 @@ struct Options final : c10d::Backend::Options {
   Options(const Options& other)
       : c10d::Backend::Options(other),
         errorOnCollective(other.errorOnCollective.load()),
-        identityReductions(other.identityReductions.load()),
-        ncclRules(other.ncclRules) {}
+        identityReductions(other.identityReductions.load()) {}
 #if FAKEPG_TORCH_AT_LEAST(2, 14)
   c10::intrusive_ptr<c10d::Backend::Options> clone() const override {
     return c10::make_intrusive<Options>(*this);
@@ -36,7 +35,14 @@ struct Options final : c10d::Backend::Options {
   // Python switches these two while other threads make calls.
   std::atomic<bool> errorOnCollective = false;
   std::atomic<bool> identityReductions = false;
-  bool ncclRules = false;
+};
+
+// Whose rules a backend follows. The same as `Rules` in fakepg/_backend/groups.py.
+struct Rules {
+  std::string name = kBackendName;  // what the script sees
+  bool nccl = false;
+  bool takesHost = true;
+  bool sharesGpus = false;
 };
 
 class Backend final : public c10d::Backend {
@@ -47,10 +53,12 @@ class Backend final : public c10d::Backend {
 
   // `ranks` are the members' ranks in the whole job, in the group's order.
   Backend(int rank, std::vector<int> ranks, c10::intrusive_ptr<fakepg::Options> options,
-          std::shared_ptr<Peers> peers);
+          std::shared_ptr<Peers> peers, Rules rules);
 
   const std::vector<int>& ranks() const { return ranks_; }
   const fakepg::Options& options() const { return *options_; }
+  const Rules& rules() const { return rules_; }
+  Peers& peers() const { return *peers_; }
   uint64_t sequence() const { return sequence_; }
 
   // The number by which the observer knows this group, once it has seen it.
@@ -85,23 +93,24 @@ class Backend final : public c10d::Backend {
   void monitoredBarrier(const c10d::BarrierOptions&, bool waitAllRanks) override;
 
   // torch batches batch_isend_irecv only where this holds: on NCCL, and not on gloo.
-  bool supportsCoalescing() const override { return options_->ncclRules; }
+  bool supportsCoalescing() const override { return rules_.nccl; }
   void startCoalescing() override;
   Handle endCoalescing() override;
 
+  void eagerConnectSingleDevice(at::Device gpu) override;
   bool supportsSplitting() const override { return true; }
   c10::intrusive_ptr<c10d::Backend> split(
       const c10::intrusive_ptr<c10d::Store>&, const std::vector<int>& ranks,
       const c10::intrusive_ptr<c10d::Backend::Options>&) override;
 
-  const std::string getBackendName() const override { return kBackendName; }
+  const std::string getBackendName() const override { return rules_.name; }
   c10::intrusive_ptr<c10d::Backend::Options> getBackendOptions() override { return options_; }
   void setTimeout(std::chrono::milliseconds timeout) override { options_->timeout = timeout; }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return sequence_; }
   c10d::ErrorType getError() override { return c10d::ErrorType::SUCCESS; }
   void abort() override;
-  void shutdown() override { closedBy_ = "destroyed"; }
+  void shutdown() override;
 
  private:
   Handle run(const Op& op);
@@ -110,12 +119,16 @@ class Backend final : public c10d::Backend {
     op.timeout = options.timeout;
     return run(op);
   }
+  // The virtual GPU on which the call runs, if it does.
+  std::optional<c10::DeviceIndex> virtualGpuOf(const Op& op);
   // The one list that the root passes, as a buffer. Other ranks pass none.
   Buffer listOnRoot(Kind kind, const Lists& lists, int64_t root) const;
 
   const std::vector<int> ranks_;
   const c10::intrusive_ptr<fakepg::Options> options_;
   const std::shared_ptr<Peers> peers_;
+  const Rules rules_;
+  Communicators communicators_;
   std::atomic<uint64_t> sequence_ = 0;  // collectives so far; sends and receives don't count
   std::atomic<const char*> closedBy_ = nullptr;
 

@@ -38,7 +38,7 @@ void checkTensor(const Op& op, const at::Tensor& tensor, const at::Tensor& first
   }
 }
 
-void checkReduction(const Op& op, const at::Tensor& tensor) {
+void checkReduction(const Op& op, const at::Tensor& tensor, bool nccl) {
   using Type = c10d::ReduceOp;
   const Type::RedOpType type = op.reduction->op_;
   const at::ScalarType dtype = tensor.scalar_type();
@@ -58,6 +58,8 @@ void checkReduction(const Op& op, const at::Tensor& tensor) {
     expected = "a floating-point";
   } else if (type == Type::AVG && dtype == at::kBool) {
     expected = "a numeric";
+  } else if (nccl && isReducibleFloat8(dtype)) {
+    return;
   } else if (!integral && (tensor.element_size() == 1 || at::isBitsType(dtype))) {
     expected = "an integer, or a float of 16 bits or more, as the";
   }
@@ -121,7 +123,7 @@ void checkSizes(const Op& op, const Buffer& slots, const char* name, int64_t eac
 
 }  // namespace
 
-void check(const Op& op, int rank, int size) {
+void check(const Op& op, int rank, int size, bool nccl) {
   checkPeer(op, size);
   for (const auto& [input, output] : op.transfers) {
     checkSlots(op, input, "input", size);
@@ -132,7 +134,7 @@ void check(const Op& op, int rank, int size) {
     if (!op.isInPlace() || !input) {
       for (const at::Tensor& tensor : output.tensors) checkTensor(op, tensor, first);
     }
-    if (op.reduction) checkReduction(op, first);
+    if (op.reduction) checkReduction(op, first, nccl);
 
     if (input.layout == Layout::whole && output.layout > Layout::whole) {
       checkSizes(op, output, "output", first.numel(), rank, size);

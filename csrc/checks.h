@@ -6,6 +6,6 @@
 namespace fakepg {
 
 // Throws unless a real backend would accept `op` from `rank` of a group of `size`.
-void check(const Op& op, int rank, int size);
+void check(const Op& op, int rank, int size, bool nccl);
 
 }  // namespace fakepg

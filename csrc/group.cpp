@@ -5,16 +5,30 @@
 namespace fakepg {
 namespace {
 
+using Side = c10::intrusive_ptr<c10d::Backend>;
+
+Side sideOf(c10d::ProcessGroup& group, c10::DeviceType type) {
+  return std::ranges::count(group.getDeviceTypes(), type, &c10::Device::type)
+             ? group.getBackend(type)
+             : nullptr;
+}
+
 class Group final : public c10d::ProcessGroup {
  public:
-  Group(c10::intrusive_ptr<c10d::Store> store, const c10::intrusive_ptr<c10d::Backend>& backend)
-      : c10d::ProcessGroup(std::move(store), backend->getRank(), backend->getSize()) {
-    setDefaultBackend(BackendType::CUSTOM);
-    setBackend(c10::DeviceType::CPU, BackendType::CUSTOM, backend);
-    setBackend(c10::DeviceType::CUDA, BackendType::CUSTOM, backend);
+  Group(c10::intrusive_ptr<c10d::Store> store, const Side& host, const Side& gpu)
+      : c10d::ProcessGroup(std::move(store), (host ? host : gpu)->getRank(),
+                           (host ? host : gpu)->getSize()) {
+    const auto typeOf = [](const Side& side) { return strToBackendType(side->getBackendName()); };
+    // torch keeps one backend of each type.
+    const bool clashes = host && gpu && host != gpu && typeOf(host) == typeOf(gpu);
+    setDefaultBackend(typeOf(!host || (gpu && typeOf(gpu) == BackendType::NCCL) ? gpu : host));
+    if (host) setBackend(c10::kCPU, typeOf(host), host);
+    if (gpu) setBackend(c10::kCUDA, clashes ? BackendType::NCCL : typeOf(gpu), gpu);
   }
 
-  const std::string getBackendName() const override { return kBackendName; }
+  const std::string getBackendName() const override {
+    return getDefaultBackend()->getBackendName();
+  }
   uint64_t getSequenceNumberForGroup() override {
     return getDefaultBackend()->getSequenceNumberForGroup();
   }
@@ -36,7 +50,8 @@ class Group final : public c10d::ProcessGroup {
     const auto plain = ProcessGroup::splitGroup(
         ranks, timeout, options.value_or(c10::make_intrusive<Options>(own)), name, description);
     if (!plain) return nullptr;
-    auto group = c10::make_intrusive<Group>(plain->getStore(), plain->getDefaultBackend());
+    auto group = c10::make_intrusive<Group>(plain->getStore(), sideOf(*plain, c10::kCPU),
+                                            sideOf(*plain, c10::kCUDA));
     group->setGroupDesc(plain->getGroupDesc());
     return group;
   }
@@ -45,8 +60,8 @@ class Group final : public c10d::ProcessGroup {
 }  // namespace
 
 c10::intrusive_ptr<c10d::ProcessGroup> makeGroup(c10::intrusive_ptr<c10d::Store> store,
-                                                 const c10::intrusive_ptr<c10d::Backend>& backend) {
-  return c10::make_intrusive<Group>(std::move(store), backend);
+                                                 const Side& host, const Side& gpu) {
+  return c10::make_intrusive<Group>(std::move(store), host, gpu);
 }
 
 }  // namespace fakepg

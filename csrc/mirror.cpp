@@ -55,7 +55,7 @@ void reduceInPlace(const at::Tensor& tensor, const c10d::ReduceOp& reduction, in
     // For a narrower float, `mul_` would round the size to that type first.
     if (tensor.is_floating_point() && tensor.itemsize() >= 4) return void(tensor.mul_(size));
   }
-  const at::Tensor result = reduced(tensor, reduction, size);
+  const at::Tensor result = reduced(computable(tensor), reduction, size);
   if (result.defined()) assign(tensor, result);
 }
 
@@ -220,9 +220,9 @@ class Mirror final : public Peers {
 
 std::shared_ptr<Peers> mirrorPeers(bool planned) { return std::make_shared<Mirror>(planned); }
 
-c10::Storage storageWithoutMemory(uintptr_t address, size_t bytes) {
+c10::Storage storageWithoutMemory(uintptr_t address, size_t bytes, c10::Device device) {
   return c10::Storage(c10::Storage::use_byte_size_t(), bytes,
-                      {reinterpret_cast<void*>(address), &noMemory, [](void*) {}, at::kCPU});
+                      {reinterpret_cast<void*>(address), &noMemory, [](void*) {}, device});
 }
 
 }  // namespace fakepg

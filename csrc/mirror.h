@@ -11,6 +11,6 @@ std::shared_ptr<Peers> mirrorPeers(bool planned);
 
 // The storage of a planned tensor. It points at memory that it does not own, and that a call never
 // reads or writes: an output with memory gets a stand-in, where the input has none.
-c10::Storage storageWithoutMemory(uintptr_t address, size_t bytes);
+c10::Storage storageWithoutMemory(uintptr_t address, size_t bytes, c10::Device device);
 
 }  // namespace fakepg

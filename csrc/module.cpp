@@ -8,6 +8,9 @@
 #include "observer.h"
 
 namespace fakepg {
+namespace device {
+void bind(py::module_& module);
+}
 namespace observer {
 void bind(py::module_& module);
 }
@@ -22,11 +25,7 @@ using Class = py::class_<Type, Base, c10::intrusive_ptr<Type>>;
 
 void bindOptions(py::module_& module) {
   Class<Options, c10d::Backend::Options>(module, "Options")
-      .def(py::init([](bool ncclRules) {
-        auto options = c10::make_intrusive<Options>();
-        options->ncclRules = ncclRules;
-        return options;
-      }))
+      .def(py::init([] { return c10::make_intrusive<Options>(); }))
       .def_property(
           "error_on_collective", [](const Options& self) { return self.errorOnCollective.load(); },
           [](Options& self, bool value) { self.errorOnCollective = value; })
@@ -54,17 +53,24 @@ void bindBackend(py::module_& module) {
 
   Class<Backend, c10d::Backend>(module, "Backend")
       .def(py::init([](int rank, std::vector<int> ranks, c10::intrusive_ptr<Options> options,
-                       std::shared_ptr<Peers> peers) {
+                       std::shared_ptr<Peers> peers,
+                       const std::tuple<std::string, bool, bool, bool>& rules) {
         return c10::make_intrusive<Backend>(rank, std::move(ranks), std::move(options),
-                                            std::move(peers));
+                                            std::move(peers), std::make_from_tuple<Rules>(rules));
       }))
       .def_property_readonly("options", &Backend::getBackendOptions)
       .def("getBackendOptions", &Backend::getBackendOptions)
       .def_property_readonly("sequence_number", &Backend::sequence)
+      .def_property_readonly("follows_nccl", [](const Backend& self) { return self.rules().nccl; })
+      .def("meet", [](const Backend& self) { self.peers().meet(); })
       // Where the job is bound to a device, new_group calls this on the ranks that it leaves out.
+      // The launcher has made them meet already.
       .def("perform_nocolor_split", [](const Backend&, py::handle /*device*/) {});
 
-  module.def("make_group", &makeGroup);
+  using Side = std::optional<c10::intrusive_ptr<c10d::Backend>>;
+  module.def("make_group", [](c10::intrusive_ptr<c10d::Store> store, Side host, Side gpu) {
+    return makeGroup(std::move(store), host.value_or(nullptr), gpu.value_or(nullptr));
+  });
   module.def("forbid_collectives", [](int change) { forbiddingBlocks += change; });
 }
 
@@ -74,6 +80,7 @@ void bindBackend(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
   fakepg::bindOptions(module);
   fakepg::bindBackend(module);
+  fakepg::device::bind(module);
   fakepg::observer::bind(module);
   fakepg::world::bind(module);
 }

@@ -253,9 +253,9 @@ Observed observe(const Backend& group, const Op& op) {
   const auto [completed, waited] = s.later;
   if (started.is_none()) return {};
   if (group.observedAs < 0) {
-    group.observedAs =
-        s.registerGroup(group.getGroupUid(), group.getGroupDesc(), group.getRank(), group.ranks())
-            .cast<int64_t>();
+    group.observedAs = s.registerGroup(group.getGroupUid(), group.getGroupDesc(), group.getRank(),
+                                       group.ranks(), group.rules().nccl)
+                           .cast<int64_t>();
   }
   const py::object number = checked(PyIter_Next(s.numbers.ptr()));
   const py::object signature = describe(group, op);
@@ -283,7 +283,7 @@ std::string placeOf(int64_t call) {
 
 void raiseDesertion(std::string message) { throw Desertion(std::move(message)); }
 
-bool inBackward() { return torch::autograd::get_current_graph_task_id() != -1; }
+int backwardPass() { return torch::autograd::get_current_graph_task_id(); }
 
 WithoutGil::WithoutGil() : saved_(PyGILState_Check() ? PyEval_SaveThread() : nullptr) {}
 

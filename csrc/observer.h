@@ -43,7 +43,9 @@ std::string placeOf(int64_t call);
 // Throws what Python sees as a DesertionError, also from inside autograd's engine.
 [[noreturn]] void raiseDesertion(std::string message);
 
-bool inBackward();
+// The number of the backward pass that this thread runs, or -1.
+int backwardPass();
+inline bool inBackward() { return backwardPass() != -1; }
 
 // Lets go of the GIL while it lives, if this thread holds it. Some of torch's bindings keep it.
 class WithoutGil {

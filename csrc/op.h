@@ -70,6 +70,8 @@ struct Transfer {
   Buffer output;
 };
 
+struct Queued;
+
 struct Op {
   Kind kind;
   c10::ArrayRef<Transfer> transfers = {};
@@ -79,6 +81,15 @@ struct Op {
   bool anySource = false;
   bool async = true;  // false where torch itself waits for the call before returning
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
+  c10::DeviceIndex gpu = -1;       // of a barrier that names one
+  const Queued* queued = nullptr;  // set where the tensors are twins of the virtual GPU's
+
+  const at::Tensor* firstTensor() const {
+    if (transfers.empty()) return nullptr;
+    const at::TensorList tensors =
+        (transfers[0].input ? transfers[0].input : transfers[0].output).tensors;
+    return tensors.empty() ? nullptr : &tensors[0];
+  }
 
   bool isPointToPoint() const { return kind == Kind::send || kind == Kind::recv; }
   bool hasRoot() const {
@@ -109,6 +120,11 @@ inline const char* nameOf(const c10d::ReduceOp& reduction) {
 inline bool isBitwise(const c10d::ReduceOp& reduction) {
   using Type = c10d::ReduceOp;
   return reduction.op_ == Type::BAND || reduction.op_ == Type::BOR || reduction.op_ == Type::BXOR;
+}
+
+// NCCL reduces these from compute capability 9.0.
+inline bool isReducibleFloat8(at::ScalarType dtype) {
+  return dtype == at::kFloat8_e4m3fn || dtype == at::kFloat8_e5m2;
 }
 
 // The factor of a PREMUL_SUM.

@@ -10,8 +10,17 @@ namespace fakepg {
 
 class Backend;
 
+// How a call on the virtual GPU was queued.
+struct Queued {
+  uint64_t communicator;
+  std::vector<c10::intrusive_ptr<Work>> after = {};  // what it cannot start before
+};
+
 class Peers {
  public:
+  // In place of a call's number: the user's call that makes the group.
+  static constexpr int64_t kGroupCreation = -2;
+
   virtual ~Peers() = default;
 
   // Throws if these peers cannot answer a call that is otherwise valid.
@@ -20,6 +29,14 @@ class Peers {
   // Starts an admitted call.
   virtual c10::intrusive_ptr<Work> start(const Backend& group, const Op& op, uint64_t sequence,
                                          const observer::Observed& observed) = 0;
+
+  // Waits until the whole group, or one peer, makes this NCCL communicator too. Gives their GPUs.
+  virtual std::vector<int64_t> connect(uint64_t /*communicator*/, std::optional<int> /*peer*/,
+                                       int64_t /*gpu*/, int64_t /*call*/) {
+    return {};
+  }
+  // Waits until every member has come to make a group: this one, or one that is split from it.
+  virtual void meet() {}
 
   // The calls started between these two form a batch, with one Work.
   virtual void beginBatch() {}

@@ -29,6 +29,11 @@ inline bool isPlainMemory(const at::Tensor& tensor) {
          !tensor.is_neg();
 }
 
+// The CPU has no arithmetic for float8.
+inline at::Tensor computable(const at::Tensor& tensor) {
+  return at::isFloat8Type(tensor.scalar_type()) ? tensor.to(at::kFloat) : tensor;
+}
+
 // Copies `values`, of the same number of elements and any shape, into `target`.
 void assign(const at::Tensor& target, const at::Tensor& values);
 

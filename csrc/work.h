@@ -24,6 +24,15 @@ class Work : public c10d::Work {
   std::vector<at::Tensor> result() override { return {results_.begin(), results_.end()}; }
   c10::intrusive_ptr<Future> getFuture() override;
 
+  // For the virtual GPU, which waits for a call where the user's code has not.
+  virtual bool isCompleteFromTheStart() const { return true; }
+  // Blocks until the outputs are in place. If `courteous`, gives false once the world is at rest.
+  virtual bool finish(bool /*courteous*/) { return true; }
+  // Whether `finish` would return at once, and with no error.
+  virtual bool hasSucceeded() { return true; }
+  // Of a send. It tells whether a later call has heard from the peer since it posted the receive.
+  virtual std::function<bool()> receipt() const { return nullptr; }
+
   void setSource(int rank) { source_ = rank; }
   // Makes this the Work of a batch that holds `part`.
   void absorb(const Work& part);

@@ -2,8 +2,11 @@
 // read, so the sources that need them share two runs, one for each core of a small machine.
 #include "../backend.cpp"
 #include "../checks.cpp"
+#include "../communicators.cpp"
 #include "../group.cpp"
 #include "../mirror.cpp"
+#include "../nccl_refusals.cpp"
+#include "../stream_work.cpp"
 #include "../tensors.cpp"
 #include "../work.cpp"
 #include "../world/pending_work.cpp"

@@ -2,6 +2,7 @@
 #include <pybind11/functional.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "../device/driver.h"
 #include "relay_store.h"
 #include "world_peers.h"
 
@@ -68,15 +69,17 @@ void bindEngine(py::module_& module) {
         py::list all;
         for (const Pending& p : engine.pending()) {
           all.append(py::make_tuple(p.label, kStatuses[static_cast<int>(p.status)], p.channel,
-                                    p.turn, p.lane, p.meeting, p.needs, p.waited, p.watched));
+                                    p.turn, p.lane, p.meeting, p.needs, p.waited, p.watched,
+                                    p.connects));
         }
         return all;
       });
 
   py::class_<WorldPeers, Peers, std::shared_ptr<WorldPeers>>(module, "WorldPeers")
-      .def(py::init<std::shared_ptr<Engine>, uint64_t, std::vector<int>, int, WorldPeers::Inject>())
-      .def("meet", &WorldPeers::meet)
-      .def_static("synchronize_device", &WorldPeers::synchronizeDevice);
+      .def(py::init<std::shared_ptr<Engine>, uint64_t, std::vector<int>, int, WorldPeers::Inject,
+                    WorldPeers::NumberCreation>())
+      .def("meet", &WorldPeers::meet);
+  device::onSynchronize = &WorldPeers::synchronizeDevice;
   py::class_<PendingWork, Work, c10::intrusive_ptr<PendingWork>>(module, "PendingWork");
 
   module.def("relay_store", [](py::handle relay) -> c10::intrusive_ptr<c10d::Store> {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <ranges>
 #include <utility>
 
 namespace fakepg::world {
@@ -71,7 +72,7 @@ void Engine::submit(const Requests& requests) {
     request->unit = units_;
     request->concealed = shuffle_.has_value();
     if (shuffle_) concealed_.push_back(request);
-    if (!behind) advance(*request);
+    if (!behind && mayStart(*request)) advance(*request);
     if (request->finished) continue;
     pending_.push_back(request);
     if (lane) ++laneLoads_[lane];
@@ -86,6 +87,16 @@ void Engine::submit(const Requests& requests) {
 bool Engine::isHeld(const Request& request) const {
   const Offer& offer = request.participant.offer;
   return shuffle_ && offer.role == Offer::Role::receive && offer.peer == Offer::kAnyone;
+}
+
+bool Engine::mayStart(Request& request) {
+  if (request.participant.status() == Status::unposted && !allFinished(request.after)) {
+    queued_ = true;
+    return false;
+  }
+  std::ranges::move(request.after, std::back_inserter(finished_));
+  request.after.clear();
+  return true;
 }
 
 void Engine::advance(Request& request) {
@@ -129,7 +140,7 @@ void Engine::progress() {
         queued_ = true;
         return false;
       }
-      advance(*request);
+      if (mayStart(*request)) advance(*request);
       if (!request->finished) {
         if (request->lane) running.emplace(request->lane, request->unit);
         return false;
@@ -287,6 +298,29 @@ bool Engine::poll(const Requests& requests) {
   return allVisible(requests);
 }
 
+bool Engine::haveSucceeded(const Requests& requests) {
+  const Turn turn(*this);
+  return allVisible(requests) &&
+         std::ranges::all_of(requests, [](const auto& request) { return request->error.empty(); });
+}
+
+void Engine::hear(const Participant& participant) {
+  const Turn turn(*this);
+  const Offer& offer = participant.offer;
+  uint64_t& last = offer.role == Offer::Role::receive ? heardFromRanks_[participant.source()]
+                                                      : heardFromGroups_[offer.members];
+  last = std::max(last, participant.metAt());
+}
+
+uint64_t Engine::lastHeardFrom(int rank) {
+  const Turn turn(*this);
+  uint64_t last = heardFromRanks_[rank];
+  for (const auto& [members, metAt] : heardFromGroups_) {
+    if (std::ranges::count(*members, rank)) last = std::max(last, metAt);
+  }
+  return last;
+}
+
 void Engine::watch(Requests requests, std::function<void()> then) {
   const Turn turn(*this);
   if (!callbackThread_.joinable()) callbackThread_ = std::thread(&Engine::runCallbacks, this);
@@ -367,13 +401,18 @@ std::vector<Pending> Engine::pending() {
   for (const Watcher& watcher : watchers_) {
     for (const auto& request : watcher.requests) wanted[request.get()].second = true;
   }
+  // To wait for a request is to wait for those that hold it back.
+  for (const auto& request : pending_ | std::views::reverse) {
+    for (const auto& earlier : request->after)
+      wanted[earlier.get()].first |= wanted[request.get()].first;
+  }
   std::vector<Pending> all;
   for (const auto& request : pending_) {
     const Participant& participant = request->participant;
     const auto [waited, watched] = wanted[request.get()];
     all.push_back({request->label, participant.status(), participant.offer.channel,
                    participant.offer.turn, request->lane, participant.meeting(),
-                   participant.needs(table_), waited, watched});
+                   participant.needs(table_), waited, watched, request->connects});
   }
   return all;
 }

@@ -9,6 +9,7 @@
 #include <deque>
 #include <functional>
 #include <list>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <random>
@@ -28,6 +29,9 @@ struct Request {
   int64_t label = -1;
   // Requests in one lane run in the order submitted, those submitted together at once. 0 is none.
   uint64_t lane = 0;
+  // It is not posted before these have finished. They were submitted earlier.
+  std::vector<std::shared_ptr<Request>> after;
+  bool connects = false;  // it makes a communicator, for the call of its label
 
   // The engine's own, until it has finished.
   std::string error;
@@ -54,7 +58,7 @@ struct Pending {
   uint64_t channel, turn, lane;
   Ref meeting;
   std::vector<int> needs;
-  bool waited, watched;
+  bool waited, watched, connects;
 };
 
 class Engine {
@@ -67,9 +71,16 @@ class Engine {
   // False if patience ran out before every request had finished.
   bool wait(const Requests& requests, const Patience& patience);
   bool poll(const Requests& requests);
+  // Like `poll`, but moves nothing, and gives false if any has failed.
+  bool haveSucceeded(const Requests& requests);
   // Calls `then` on the callback thread once every request has finished.
   void watch(Requests requests, std::function<void()> then);
   static bool onCallbackThread();
+
+  // Takes note of a finished meeting in which this rank has heard from every other member.
+  void hear(const Participant& participant);
+  // The `metAt` of the latest such meeting with a rank, or 0.
+  uint64_t lastHeardFrom(int rank);
 
   // Ends the pending requests of a group with an error.
   void cancel(const std::vector<int>* members, const std::string& error);
@@ -102,6 +113,7 @@ class Engine {
   class Turn;
 
   void progress();
+  bool mayStart(Request& request);
   void advance(Request& request);
   void answerSupervisor();
   void shuffleOne();
@@ -125,9 +137,11 @@ class Engine {
   std::vector<Waiter*> waiters_;
   std::list<Watcher> watchers_;
   std::deque<Watcher> callbacks_;
+  std::map<std::shared_ptr<const std::vector<int>>, uint64_t> heardFromGroups_;
+  std::map<int, uint64_t> heardFromRanks_;
   uint64_t units_ = 0;
   uint32_t wakeupsSeen_ = 0, releasesSeen_ = 0, expiriesSeen_ = 0;
-  bool queued_ = false;     // some request is behind another in its lane
+  bool queued_ = false;     // some request is behind another
   bool outOfTurn_ = false;  // a courteous wait gave up, and what it waited for is still pending
   bool stopping_ = false;
   std::condition_variable callbacksReady_;

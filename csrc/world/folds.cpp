@@ -80,6 +80,10 @@ Fold foldFor(c10::ScalarType dtype, Combine combine) {
       return foldOf<uint64_t>(combine);
     case BFloat16:
       return foldOf<c10::BFloat16>(combine);
+    case Float8_e4m3fn:
+      return foldOf<c10::Float8_e4m3fn>(combine);
+    case Float8_e5m2:
+      return foldOf<c10::Float8_e5m2>(combine);
     // Complex numbers are only ever summed.
     case Half:
     case ComplexHalf:

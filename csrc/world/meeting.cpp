@@ -16,7 +16,7 @@ struct alignas(kLine) Meeting {
   static constexpr int kWidestWindow = 4;
 
   Ref next;  // in its bucket or queue, until every member has sat
-  uint64_t channel, turn, signature;
+  uint64_t channel, turn, signature, metAt;
   int peer;  // whom a lone receive wants, or who made a lone send
   int size, arrived, present;
   std::atomic<State> state;
@@ -219,8 +219,8 @@ void Participant::post(const Table& table) {
   std::unique_lock lock(table.lock());
   meeting_ = findMeeting(table);
   status_ = Status::gathering;
-  ++table.activity();
   Meeting& meeting = table.at<Meeting>(meeting_);
+  meeting.metAt = ++table.activity();
   meeting.entries()[entryNumber()] = entry;
   ++meeting.present;
   const bool last = ++meeting.arrived == meeting.size;
@@ -286,6 +286,7 @@ Participant::Status Participant::advance(const Table& table) {
 }
 
 void Participant::planReads(const Table& table, const Meeting& meeting) {
+  metAt_ = meeting.metAt;
   if (offer.role == Role::receive) source_ = entryOf(table, meeting, 0).rank;
   if (!offer.gives.empty()) {
     for (Read& read : offer.reads) {

@@ -65,6 +65,9 @@ class Participant {
   // The sender that a receive met.
   int source() const { return source_; }
 
+  // The table's activity when the last member came. It orders the meetings of a world.
+  uint64_t metAt() const { return metAt_; }
+
   void post(const Table& table);
   // Does all that can be done without waiting.
   Status advance(const Table& table);
@@ -89,6 +92,7 @@ class Participant {
   Status status_ = Status::unposted;
   Ref meeting_ = 0;
   int source_ = Offer::kAnyone;
+  uint64_t metAt_ = 0;
   bool planned_ = false;
   uint64_t written_ = 0, read_ = 0;  // rounds
 };

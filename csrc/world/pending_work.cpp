@@ -1,5 +1,6 @@
 #include "pending_work.h"
 
+#include "../device/gpus.h"
 #include "../observer.h"
 #include "../tensors.h"
 
@@ -30,8 +31,12 @@ c10::intrusive_ptr<PendingWork> Lane::lastConflict(const Op& op) {
 
 c10::intrusive_ptr<PendingWork> Lane::last() {
   const std::lock_guard lock(mutex_);
-  const auto timedOut = [](const auto& work) { return work->timedOut_.load(); };
-  return works_.empty() || std::ranges::any_of(works_, timedOut) ? nullptr : works_.back();
+  c10::intrusive_ptr<PendingWork> last;
+  for (const auto& work : works_) {
+    if (work->timedOut_) return nullptr;
+    if (!work->isQueued_) last = work;
+  }
+  return last;
 }
 
 std::vector<c10::intrusive_ptr<PendingWork>> Lane::takeUpTo(const PendingWork* work) {
@@ -47,6 +52,7 @@ PendingWork::PendingWork(const Op& op, int rank, uint64_t sequence, std::shared_
                          Requests requests)
     : Work(op, rank, sequence),
       kind_(op.kind),
+      isQueued_(op.queued),
       timeout_(op.timeout),
       engine_(std::move(engine)),
       requests_(std::move(requests)) {}
@@ -65,7 +71,40 @@ void PendingWork::submit(const std::shared_ptr<Lane>& lane) {
 void PendingWork::adopt(PendingWork& part) {
   absorb(part);
   requests_.insert(requests_.end(), part.requests_.begin(), part.requests_.end());
+  isQueued_ |= part.isQueued_;
   part.batch_ = self();
+}
+
+void PendingWork::startAfter(std::span<const c10::intrusive_ptr<Work>> earlier) {
+  Requests after;
+  for (const auto& each : earlier) {
+    const auto& work = static_cast<const PendingWork&>(*each);
+    // Its own lane keeps its order already, and the calls of an open batch start together.
+    if (work.laneNumber() == laneNumber() || !(work.submitted_ || work.batch_)) continue;
+    after.insert(after.end(), work.requests_.begin(), work.requests_.end());
+  }
+  for (const auto& request : requests_) request->after = after;
+}
+
+bool PendingWork::finish(bool courteous) {
+  if (!submitted_) return batch_ && batch_->finish(courteous);
+  const observer::WithoutGil released;
+  if (courteous && !engine_->wait(requests_, {.courteous = true})) return false;
+  await(kNoTimeout);
+  return true;
+}
+
+bool PendingWork::hasSucceeded() {
+  if (!submitted_) return batch_ && batch_->hasSucceeded();
+  return engine_->haveSucceeded(requests_);
+}
+
+std::function<bool()> PendingWork::receipt() const {
+  if (!engine_->haveSucceeded(requests_)) return nullptr;
+  const Participant& send = requests_[0]->participant;
+  return [engine = engine_, peer = send.offer.peer, metAt = send.metAt()] {
+    return engine->lastHeardFrom(peer) > metAt;
+  };
 }
 
 bool PendingWork::isCompleted() {
@@ -79,6 +118,12 @@ bool PendingWork::isCompleted() {
 bool PendingWork::wait(std::chrono::milliseconds timeout) {
   if (!submitted_) return batch_ ? batch_->wait(timeout) : true;
   const observer::WithoutGil released;
+  await(timeout);
+  report(observer::Event::waited);
+  return true;
+}
+
+void PendingWork::await(std::chrono::milliseconds timeout) {
   Patience patience;
   if (timeout <= kNoTimeout) timeout = timeout_;
   if (timeout > kNoTimeout) {
@@ -98,8 +143,6 @@ bool PendingWork::wait(std::chrono::milliseconds timeout) {
   conclude();
   Work::synchronize();
   if (const std::exception_ptr error = exception()) std::rethrow_exception(error);
-  report(observer::Event::waited);
-  return true;
 }
 
 void PendingWork::synchronize() {
@@ -189,7 +232,14 @@ void PendingWork::deliver() {
              "Wait first, or pass a clone");
     }
   }
-  for (const auto& request : requests_) withTensors(request).deliver();
+  for (const auto& request : requests_) {
+    withTensors(request).deliver();
+    // The root of a broadcast, say, can finish before the others have come.
+    const bool needsAll = kind_ != Kind::send && kind_ != Kind::recv && !Op{kind_}.hasRoot();
+    if (device::isOn && (needsAll || request->participant.offer.role == Offer::Role::receive)) {
+      engine_->hear(request->participant);
+    }
+  }
   if (kind_ == Kind::recv && !requests_.empty()) {
     const Participant& participant = requests_[0]->participant;
     const std::vector<int>& members = *participant.offer.members;

@@ -16,7 +16,7 @@ class Lane {
   void add(c10::intrusive_ptr<PendingWork> work);
   // The latest undelivered call whose tensors `op` depends on, if any.
   c10::intrusive_ptr<PendingWork> lastConflict(const Op& op);
-  // The latest undelivered call. There is none after a timeout, which makes torch abort the rest.
+  // The latest undelivered call on host tensors. After a timeout, torch aborts all of them.
   c10::intrusive_ptr<PendingWork> last();
   // Removes and returns the calls before `work`, and removes `work`.
   std::vector<c10::intrusive_ptr<PendingWork>> takeUpTo(const PendingWork* work);
@@ -36,7 +36,11 @@ class PendingWork final : public Work {
   // Takes over a part of a batch.
   void adopt(PendingWork& part);
 
+  // Holds the call back until these have finished.
+  void startAfter(std::span<const c10::intrusive_ptr<Work>> earlier);
+
   Kind kind() const { return kind_; }
+  uint64_t laneNumber() const { return requests_.empty() ? 0 : requests_[0]->lane; }
 
   bool isCompleted() override;
   bool isSuccess() const override { return !exception(); }
@@ -45,9 +49,15 @@ class PendingWork final : public Work {
   void synchronize() override;
   c10::intrusive_ptr<Future> getFuture() override;
 
+  bool isCompleteFromTheStart() const override { return false; }
+  bool finish(bool courteous) override;
+  bool hasSucceeded() override;
+  std::function<bool()> receipt() const override;
+
  private:
   friend class Lane;
 
+  void await(std::chrono::milliseconds timeout);
   // Completes this call, those before it on its lane, and its future. Every request must have
   // finished.
   void conclude();
@@ -57,6 +67,7 @@ class PendingWork final : public Work {
   c10::intrusive_ptr<PendingWork> self();
 
   const Kind kind_;
+  bool isQueued_;  // on the virtual GPU, which keeps its own list of the calls in flight
   const std::chrono::milliseconds timeout_;  // the call's own, for a wait that gives none
   const std::shared_ptr<Engine> engine_;
   Requests requests_;

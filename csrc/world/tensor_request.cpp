@@ -60,8 +60,10 @@ TensorRequest::TensorRequest(const Op& op, const Transfer& transfer, int rank, i
     // In place, a piece is always sent before it is overwritten. Any other overlap is not safe.
     const auto overlaps = [&](const at::Tensor& other) { return overlap(tensor, other); };
     const bool aliased = !op.isInPlace() && std::ranges::any_of(output.tensors, overlaps);
-    offer.stream.push_back(
-        readable(premultiplies ? tensor.mul(premultiplier(*op.reduction)) : tensor, aliased));
+    offer.stream.push_back(readable(
+        premultiplies ? computable(tensor).mul(premultiplier(*op.reduction)).to(tensor.dtype())
+                      : tensor,
+        aliased));
   }
   if (op.reduction) {
     offer.fold = foldFor(first.scalar_type(), combineOf(*op.reduction));
@@ -163,8 +165,8 @@ void TensorRequest::deliver() {
   }
   if (averaged_.defined()) {
     const bool integral = at::isIntegralType(averaged_.scalar_type(), /*includeBool=*/false);
-    assign(averaged_,
-           integral ? averaged_.to(at::kLong).div(divisor_, "trunc") : averaged_.div(divisor_));
+    assign(averaged_, integral ? averaged_.to(at::kLong).div(divisor_, "trunc")
+                               : computable(averaged_).div(divisor_));
   }
   if (sparse_.defined()) deliverSparse();
   // A Work may be kept for long after its wait.

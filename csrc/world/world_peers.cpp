@@ -1,5 +1,6 @@
 #include "world_peers.h"
 
+#include <ATen/ops/from_blob.h>
 #include <c10/util/hash.h>
 #include <pthread.h>
 
@@ -11,6 +12,9 @@ namespace fakepg::world {
 namespace {
 
 bool inChildOfRank = false;
+
+// Mixed into a group's channel, as the numbers of a coalesced call's transfers are.
+constexpr uint64_t kMeetings = -1, kConnections = -2;
 
 // The communicators of all groups. Each is owned by its group's peers.
 std::mutex allLanesMutex;
@@ -29,6 +33,13 @@ uint64_t signatureOf(const Op& op, int size, bool ncclRules) {
   for (const auto& [input, output] : op.transfers) {
     const at::Tensor& first = (input ? input : output).tensors[0];
     hash = mix(hash, static_cast<int>(first.scalar_type()));
+    // NCCL pairs elements by their place in memory.
+    if (ncclRules && op.queued && (op.isPointToPoint() || op.isInPlace()) &&
+        !first.is_contiguous()) {
+      for (int64_t dim = 0; dim < first.dim(); ++dim) {
+        if (first.size(dim) > 1) hash = mix(mix(hash, first.size(dim)), first.stride(dim));
+      }
+    }
     if (first.is_sparse()) {
       hash = mix(hash, first.sparse_dim());
       for (const int64_t length : first.sizes()) hash = mix(hash, length);
@@ -45,22 +56,61 @@ uint64_t signatureOf(const Op& op, int size, bool ncclRules) {
 }  // namespace
 
 WorldPeers::WorldPeers(std::shared_ptr<Engine> engine, uint64_t channel, std::vector<int> members,
-                       int member, Inject inject)
+                       int member, Inject inject, NumberCreation numberCreation)
     : engine_(std::move(engine)),
       channel_(channel),
       members_(std::make_shared<const std::vector<int>>(std::move(members))),
       member_(member),
-      inject_(std::move(inject)) {
+      inject_(std::move(inject)),
+      numberCreation_(std::move(numberCreation)) {
   [[maybe_unused]] static const int once =
       pthread_atfork(nullptr, nullptr, [] { inChildOfRank = true; });
 }
 
-void WorldPeers::meet(int64_t label) {
-  const Op op{Kind::barrier};
-  const auto work = c10::make_intrusive<PendingWork>(op, member_, 0, engine_,
-                                                     Requests{address(op, {}, false, label)});
+uint64_t WorldPeers::channelOf(uint64_t communicator) const {
+  return communicator ? mix(channel_, communicator) : channel_;
+}
+
+void WorldPeers::complete(const Op& op, const std::shared_ptr<TensorRequest>& request) {
+  const observer::WithoutGil released;
+  const auto work = c10::make_intrusive<PendingWork>(op, member_, 0, engine_, Requests{request});
   work->submit(nullptr);
   work->wait(kNoTimeout);
+}
+
+void WorldPeers::meet() {
+  const Op op{Kind::barrier};
+  const auto request = address(op, {}, false, numberCreation_());
+  request->participant.offer.channel = mix(~channel_, kMeetings);
+  request->participant.offer.turn = meetings_++;
+  complete(op, request);
+}
+
+std::vector<int64_t> WorldPeers::connect(uint64_t communicator, std::optional<int> peer,
+                                         int64_t gpu, int64_t call) {
+  const BehindTheScenes unseen;
+  auto members = members_;
+  if (peer) {
+    const auto [low, high] = std::minmax(member_, *peer);
+    members =
+        std::make_shared<const std::vector<int>>(std::vector{members->at(low), members->at(high)});
+  }
+  const int member = peer ? member_ > *peer : member_, size = members->size();
+  std::vector<int64_t> gpus(size);
+  const at::Tensor ours = at::from_blob(&gpu, 1, at::kLong);
+  const at::Tensor all = at::from_blob(gpus.data(), size, at::kLong);
+  const Transfer transfer{Buffer::whole(ours), Buffer::packed(all)};
+  const Op op{Kind::all_gather, transfer};
+
+  const auto request = std::make_shared<TensorRequest>(op, transfer, member, size, false);
+  request->label = call == kGroupCreation ? numberCreation_() : call;
+  request->connects = true;
+  Offer& offer = request->participant.offer;
+  offer.channel = mix(~channelOf(communicator), kConnections);
+  offer.members = members;
+  offer.member = member;
+  complete(op, request);
+  return gpus;
 }
 
 void WorldPeers::synchronizeDevice() {
@@ -81,7 +131,7 @@ void WorldPeers::admit(const Backend& group, const Op& op) {
            "called in a child of a rank, such as a DataLoader worker. Only the rank's own process "
            "can communicate");
   }
-  if (group.options().ncclRules) {
+  if (group.rules().nccl) {
     if (op.anySource) refuse(op.kind, "NCCL has no receive from any source. Pass src");
     if (op.reduction && isBitwise(*op.reduction)) {
       refuse(op.kind, "NCCL has no ReduceOp.", nameOf(*op.reduction),
@@ -110,13 +160,17 @@ std::shared_ptr<TensorRequest> WorldPeers::address(const Op& op, const Transfer&
 c10::intrusive_ptr<Work> WorldPeers::start(const Backend& group, const Op& op, uint64_t sequence,
                                            const observer::Observed& observed) {
   const observer::WithoutGil released;
-  const bool nccl = group.options().ncclRules;
+  const bool nccl = group.rules().nccl;
   const bool batched = batching_;
 
-  // On NCCL, a send or a receive outside a batch has a communicator for its pair of ranks.
+  // Where host tensors stand in for a GPU's, nothing sees the kernels that use them. So the call
+  // works on copies, and its wait blocks the host.
+  const bool standsIn = nccl && !op.queued;
   uint64_t channel = channel_;
   std::shared_ptr<Lane> lane;
-  if (nccl) {
+  if (nccl && op.queued) lane = laneOf(channel = channelOf(op.queued->communicator));
+  if (standsIn) {
+    // A send or a receive outside a batch has a communicator for its pair of ranks.
     if (op.isPointToPoint() && !batched) {
       channel = mix(mix(channel, std::min<int>(member_, op.peer)), std::max<int>(member_, op.peer));
     }
@@ -130,7 +184,7 @@ c10::intrusive_ptr<Work> WorldPeers::start(const Backend& group, const Op& op, u
   Requests requests;
   for (size_t part = 0; part < std::max<size_t>(op.transfers.size(), 1); ++part) {
     const Transfer& transfer = op.transfers.empty() ? Transfer() : op.transfers[part];
-    const auto request = address(op, transfer, nccl && (op.async || batched), observed.number);
+    const auto request = address(op, transfer, standsIn && (op.async || batched), observed.number);
     Offer& offer = request->participant.offer;
     offer.signature = signature;
     offer.channel = part == 0 ? channel : mix(~channel, part);
@@ -141,6 +195,7 @@ c10::intrusive_ptr<Work> WorldPeers::start(const Backend& group, const Op& op, u
   }
   auto work = c10::make_intrusive<PendingWork>(op, member_, sequence, engine_, std::move(requests));
   work->follow(observed);
+  if (op.queued) work->startAfter(op.queued->after);
   if (!batched) work->submit(lane);
   return work;
 }
@@ -154,7 +209,7 @@ c10::intrusive_ptr<Work> WorldPeers::endBatch(const Backend& group,
       c10::make_intrusive<PendingWork>(Op{kind}, member_, group.sequence(), engine_, Requests());
   for (const auto& part : parts) batch->adopt(static_cast<PendingWork&>(*part));
   // An empty batch finishes at once, so it must not stand for the calls before it.
-  batch->submit(group.options().ncclRules && !parts.empty() ? laneOf(channel_) : nullptr);
+  batch->submit(batch->laneNumber() ? laneOf(batch->laneNumber()) : nullptr);
   return batch;
 }
 
@@ -180,7 +235,8 @@ std::shared_ptr<Peers> WorldPeers::split(const std::vector<int>& ranks) {
   }
   const std::lock_guard lock(mutex_);
   return std::make_shared<WorldPeers>(engine_, mix(channel, splits_[channel]++), std::move(members),
-                                      std::ranges::find(ranks, member_) - ranks.begin(), inject_);
+                                      std::ranges::find(ranks, member_) - ranks.begin(), inject_,
+                                      numberCreation_);
 }
 
 void WorldPeers::abort() {

@@ -15,7 +15,14 @@ if TYPE_CHECKING:
     from fakepg._mirror.group import FakeProcessGroup
     from fakepg._mirror.init import init
     from fakepg._mirror.store import FakeStore
-    from fakepg._model import DeadlockError, DesertionError, MismatchError, RankState, WorldError
+    from fakepg._model import (
+        DeadlockError,
+        DesertionError,
+        MismatchError,
+        RankState,
+        StreamRaceError,
+        WorldError,
+    )
     from fakepg._model.file import RecordingError
     from fakepg._model.op import Frame, Group, Op
     from fakepg._model.plan import Plan, PlanError
@@ -44,6 +51,7 @@ __all__ = [
     "RankState",
     "Recording",
     "RecordingError",
+    "StreamRaceError",
     "WorldError",
     "forbid_collectives",
     "init",

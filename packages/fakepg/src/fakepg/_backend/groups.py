@@ -3,8 +3,9 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from fakepg._backend import BACKEND, core, listeners
@@ -15,6 +16,25 @@ MOST_RANKS = 2**24
 """torch keeps a dict of every rank, which at this size already takes over a gigabyte."""
 
 
+class Rules(NamedTuple):
+    """Whose rules a backend follows. The same as `Rules` in csrc/backend.h."""
+
+    name: str = BACKEND
+    """What the script sees."""
+    nccl: bool = False
+    takes_host: bool = True
+    """Under NCCL's rules: whether host tensors stand in for a GPU's."""
+    shares_gpus: bool = False
+    """Whether two ranks may use one GPU."""
+
+
+class Sides(NamedTuple):
+    """A group's rules for host tensors and for a GPU's. Equal ones make one backend."""
+
+    host: Rules | None = Rules()
+    gpu: Rules | None = Rules()
+
+
 @dataclass(frozen=True)
 class Launched:
     """What a launcher has decided for one group. It travels through torch as `pg_options`."""
@@ -23,9 +43,10 @@ class Launched:
     """The script's own `pg_options`, perhaps meant for NCCL."""
     default: Options
     """For a default group that is given none."""
-    nccl_rules: bool
-    peers: Callable[[str, Sequence[int], int], Any]
-    """Gives the core's peers of the group, from its name, its ranks and ours."""
+    sides: Sides
+    peers: Callable[[str, Sequence[int], int, Rules], Any]
+    """Gives the core's peers of one backend, from the group's name, its ranks and ours."""
+    bound: torch.device | None = None
 
 
 def check_rank(rank: int, world_size: int) -> None:
@@ -61,14 +82,11 @@ def core_for(mode: str, error: type[Exception]) -> Any:
     return native
 
 
-def native_backend(
-    rank: int, ranks: Sequence[int], chosen: Options, peers: Any, nccl_rules: bool = False
-) -> Any:
-    native = native_core()
-    live = native.Options(nccl_rules)
+def native_options(chosen: Options) -> Any:
+    live = native_core().Options()
     live.error_on_collective = bool(chosen.error_on_collective)
     live.reductions = chosen.reductions
-    return native.Backend(rank, ranks, live, peers)
+    return live
 
 
 def create(group: Any, launched: Any) -> Any:
@@ -77,10 +95,10 @@ def create(group: Any, launched: Any) -> Any:
     rank, ranks = group.group_rank, group.global_ranks_in_group or range(group.group_size)
     native = native_core()
     if not isinstance(launched, Launched):
-        launched = Launched(launched, Options(), False, lambda *_: native.mirror_peers())
+        launched = Launched(launched, Options(), Sides(), lambda *_: native.mirror_peers())
     if not hasattr(chosen := launched.given, "reductions"):
         default = dist.group.WORLD
-        inherits = default is not None and c10d.backend_of(default, BACKEND) is not None
+        inherits = default is not None and c10d.own_backend(default) is not None
         chosen = options() if inherits else launched.default
 
     mixed = c10d.creating_mixed_group()
@@ -92,9 +110,15 @@ def create(group: Any, launched: Any) -> Any:
             )
         from fakepg._backend.fallback.group import PythonGroup
 
-        return PythonGroup(group.store, rank, ranks, chosen, launched.nccl_rules)
-    peers = launched.peers(group.group_id, ranks, rank)
-    backend = native_backend(rank, ranks, chosen, peers, launched.nccl_rules)
-    backend.set_timeout(group.timeout)
-    # torch takes a whole group in place of its own, which would drop the other backends.
-    return backend if mixed else native.make_group(group.store, backend)
+        return PythonGroup(group.store, rank, ranks, chosen, (launched.sides.gpu or Rules()).nccl)
+    live, backends = native_options(chosen), {}
+    for rules in filter(None, dict.fromkeys(launched.sides)):
+        peers = launched.peers(group.group_id, ranks, rank, rules)
+        backends[rules] = native.Backend(rank, ranks, live, peers, rules)
+        backends[rules].set_timeout(group.timeout)
+    host, gpu = (rules and backends[rules] for rules in launched.sides)
+    if mixed:  # torch takes a whole group in place of its own, which would drop the other backends.
+        return host
+    whole = native.make_group(group.store, host, gpu)
+    whole.bound_device_id = launched.bound
+    return whole

@@ -38,7 +38,7 @@ class Signature:
     site: sites.Site = dataclasses.field(default_factory=sites.current)
 
     def op(self) -> Op:
-        group, rank = _members[self.group]
+        group, rank, _ = _members[self.group]
         if group.description == "default_pg" and (mesh_dim := c10d.default_group_mesh_dim()):
             group = _as_mesh_dim(group, mesh_dim)
         kind = KINDS[self.kind]
@@ -111,16 +111,18 @@ numbers = itertools.count(1)
 
 _listeners: list[Listener] = []
 _cores: list[Callable[[Tell, Tell, Tell], None]] = []
-_members: list[tuple[Group, int]] = []
-_member_numbers: dict[tuple[Group, int], int] = {}
+_members: list[tuple[Group, int, bool]] = []
+_member_numbers: dict[tuple[Group, int, bool], int] = {}
 _lock = threading.RLock()
 
 
-def register_group(name: str, description: str, rank: int, ranks: Sequence[int]) -> int:
-    """The number by which calls refer to this group, and to this process's rank in it."""
+def register_group(
+    name: str, description: str, rank: int, ranks: Sequence[int], is_nccl: bool = False
+) -> int:
+    """The number by which calls refer to a backend of this group, and to this process's rank."""
     is_dim = description.startswith("mesh_") and description != "mesh_default"
     mesh_dim = description.removeprefix("mesh_") if is_dim else None
-    member = (Group(name, description, mesh_dim, tuple(ranks)), ranks[rank])
+    member = (Group(name, description, mesh_dim, tuple(ranks)), ranks[rank], is_nccl)
     with _lock:
         if member not in _member_numbers:
             _member_numbers[member] = len(_members)
@@ -128,8 +130,9 @@ def register_group(name: str, description: str, rank: int, ranks: Sequence[int])
         return _member_numbers[member]
 
 
-def group_of(number: int) -> Group:
-    return _members[number][0]
+def backend_of(number: int) -> tuple[Group, bool]:
+    """Its group, and whether it follows NCCL's rules."""
+    return _members[number][::2]
 
 
 @functools.lru_cache(maxsize=16)

@@ -7,7 +7,7 @@ from typing import Any, Literal, cast
 
 import torch.distributed as dist
 
-from fakepg._backend import BACKEND, core
+from fakepg._backend import core
 from fakepg._compat import c10d
 
 Reductions = Literal["mirror", "identity"]
@@ -40,7 +40,7 @@ def options(group: dist.ProcessGroup | None = None) -> Options:
     group = group or dist.group.WORLD
     if group is None:
         raise ValueError("there is no default group yet. Call fakepg.init(rank, world_size) first")
-    backend = c10d.backend_of(group, BACKEND)
+    backend = c10d.own_backend(group)
     if backend is None:
         raise ValueError(f"expected a fakepg group, got one of {group.name()}")
     return cast(Options, backend.options)

@@ -5,7 +5,8 @@ import tempfile
 from pathlib import Path
 
 from fakepg._backend.groups import check_rank
-from fakepg._launch import Script
+from fakepg._device import switch
+from fakepg._launch import Script, survey
 
 
 class UsageError(Exception):
@@ -47,11 +48,18 @@ def writable(flag: str, path: Path, **inputs: str | None) -> Path:
 
 def add_script(parser: argparse.ArgumentParser, with_cuda: bool = True) -> None:
     if with_cuda:
-        about = (
-            "whether cuda runs on the CPU (auto: if there is no GPU and the script asks for one)"
-        )
+        about = "whether to use virtual GPUs (auto: if there is no GPU and the job looks for one)"
         parser.add_argument(
             "--cuda", choices=("auto", "emulate", "off"), default="auto", help=about
+        )
+        about = f"a kind of finding to waive: {', '.join(switch.KINDS)}"
+        parser.add_argument(
+            "--ignore",
+            action="append",
+            default=[],
+            choices=switch.KINDS,
+            metavar="KIND",
+            help=about,
         )
     parser.add_argument("--out", type=Path, metavar="FILE", help="save a recording of the calls")
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as python -m")
@@ -59,6 +67,11 @@ def add_script(parser: argparse.ArgumentParser, with_cuda: bool = True) -> None:
     parser.add_argument(
         "script", nargs=argparse.REMAINDER, help="the script or module, then its own arguments"
     )
+
+
+def device_of(arguments: argparse.Namespace, script: Script) -> switch.Device:
+    cuda = switch.decide(arguments.cuda, lambda: survey.asks_for_cuda(script))
+    return switch.Device(cuda, tuple(arguments.ignore))
 
 
 def script_of(arguments: argparse.Namespace) -> Script:

@@ -9,9 +9,16 @@ import torch
 
 from fakepg._backend.listeners import Recorder
 from fakepg._backend.options import Options
-from fakepg._cli.arguments import UsageError, add_flag, add_script, script_of, world_size_of
-from fakepg._device import emulation
-from fakepg._launch import Job, format_error, run_rank, survey
+from fakepg._cli.arguments import (
+    UsageError,
+    add_flag,
+    add_script,
+    device_of,
+    script_of,
+    world_size_of,
+)
+from fakepg._device import switch
+from fakepg._launch import Job, format_error, run_rank
 from fakepg._mirror.peers import MirrorPeers
 from fakepg._model import Run
 
@@ -36,12 +43,12 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError(f"expected --nproc-per-node to divide {world_size}, got {per_node}")
     script = script_of(arguments)
 
-    cuda = emulation.decide(arguments.cuda, lambda: survey.asks_for_cuda(script))
-    emulation.print_banner(f"mirror mode, rank {rank:,} of {world_size:,}", cuda)
+    device = device_of(arguments, script)
+    switch.print_banner(f"mirror mode, rank {rank:,} of {world_size:,}", device.cuda)
     stdout = sys.stdout  # Scripts silence `print` and `sys.stdout` on every rank but the first.
     peers, recorder = MirrorPeers(rank, Options(reductions=arguments.reductions)), Recorder()
     job = Job(script, world_size, per_node)
-    outcome = run_rank(job, peers, emulation.chosen(cuda, announce=True), [recorder])
+    outcome = run_rank(job, peers, device.running(announce=True), [recorder])
     if outcome.error is not None:
         print(format_error(outcome.error), end="", file=sys.stderr)
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from fakepg._cli.arguments import UsageError, add_flag, add_script, script_of
+from fakepg._cli.arguments import UsageError, add_flag, add_script, device_of, script_of
 from fakepg._compat import internals
-from fakepg._device import emulation
+from fakepg._device import switch
 from fakepg._launch import Job, Template, survey
 from fakepg._model import Packed, Run, WorldError, describe_ranks
 from fakepg._world.spec import Fault, WorldSpec
@@ -65,17 +65,19 @@ def main(arguments: argparse.Namespace) -> int:
             faults=[_fault(each) for each in arguments.inject],
             shuffle=arguments.shuffle,
             timeout=arguments.timeout,
-            cuda=emulation.decide(arguments.cuda, lambda: survey.asks_for_cuda(script)),
+            device=device_of(arguments, script),
             records=bool(arguments.out),
             shown_ranks=_shown(arguments, world_size, per_node),
         )
     except (ValueError, WorldError) as error:
         raise UsageError(error) from None
 
-    emulation.print_banner(f"world mode, {describe_ranks(range(world_size))}", spec.cuda)
+    switch.print_banner(f"world mode, {describe_ranks(range(world_size))}", spec.device.cuda)
     fault = None
     parts: list[Packed | None] = []
-    preload = () if spec.cuda != "emulate" and survey.is_light(script) else internals.HEAVY_MODULES
+    is_light, cuda = survey.is_light(script), spec.device.cuda
+    preload = [] if is_light else [*internals.HEAVY_MODULES]
+    preload += [switch.PRELOAD] * (cuda == "emulate" or (cuda == "auto" and not is_light))
     try:
         with contextlib.closing(Template.forked(preload)) as forked:
             signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -3,6 +3,7 @@
 import collections
 import gc
 import itertools
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -62,13 +63,29 @@ def creating_mixed_group() -> bool:
     return config is not None and len(set(config.get_device_backend_map().values())) > 1
 
 
-def backend_of(group: dist.ProcessGroup, name: str) -> Any:
-    """The group's backend of that name, or None."""
-    for device in group._device_types:
-        backend: Any = group._get_backend(device)
-        if backend.name() == name:
-            return backend
-    return None
+def own_backend(group: dist.ProcessGroup) -> Any:
+    """One of the group's backends that is fakepg's, whatever name it shows, or None."""
+    backends = map(group._get_backend, group._device_types)
+    return next((each for each in backends if hasattr(each, "sequence_number")), None)
+
+
+def gpu_backend(group: Any) -> Any:
+    """The group's backend for a GPU's tensors if it follows NCCL's rules, or None."""
+    gpu = torch.device("cuda")
+    backend = group._get_backend(gpu) if gpu in group._device_types else None
+    return backend if getattr(backend, "follows_nccl", False) else None
+
+
+def show_as(group: dist.ProcessGroup, backend: str) -> None:
+    """Make `get_backend` and `get_backend_config` answer as if the group had this backend."""
+    world = c10d._world
+    world.pg_map[group] = (dist.Backend(backend), world.pg_map[group][1])
+    world.pg_backend_config[group] = str(c10d.BackendConfig(dist.Backend(backend)))
+
+
+def nccl_binds_itself() -> bool:
+    """From 2.15, "nccl" names a new backend, which binds a group to the GPU of LOCAL_RANK."""
+    return torch.__version__ >= "2.15" and os.environ.get("TORCH_DIST_USE_NCCL2") != "0"
 
 
 def attach_backend(group: dist.ProcessGroup, backend: Any) -> None:
@@ -193,14 +210,18 @@ def monitored_barrier(
     if not isinstance(timeout, timedelta):
         timeout = timedelta(seconds=timeout or 0)  # Zero is c10d's "no timeout".
     group = group or c10d.GroupMember.WORLD
+    if CPU not in group._device_types:
+        raise ValueError("monitored_barrier is only implemented for GLOO backend.")
     group.monitored_barrier(timeout, wait_all_ranks=wait_all_ranks)
 
 
-def split_group(torch_split_group: Any) -> Callable[..., Any]:
-    """torch's function, also for a group that is not bound to a GPU."""
+def split_group(has_gpus: Callable[[], bool], torch_split_group: Any) -> Callable[..., Any]:
+    """torch's function, also for a group that is not bound to a GPU, unless that is NCCL's."""
 
     def split(*args: Any, **kwargs: Any) -> Any:
-        if c10d._get_default_group().bound_device_id is not None:
+        default = c10d._get_default_group()
+        is_nccl = has_gpus() and gpu_backend(default) is not None
+        if default.bound_device_id is not None or is_nccl:
             return torch_split_group(*args, **kwargs)
         return _split_group(*args, **kwargs)
 
@@ -233,6 +254,6 @@ def _split_group(
             enrol(group, parent.name(), group.get_group_store(), name, members)
             for option in ("error_on_collective", "reductions"):
                 if hasattr(pg_options, option):
-                    setattr(group._get_backend(CPU).options, option, getattr(pg_options, option))
+                    setattr(own_backend(group).options, option, getattr(pg_options, option))
             return group
     return dist.GroupMember.NON_GROUP_MEMBER if torch.__version__ >= "2.14" else None

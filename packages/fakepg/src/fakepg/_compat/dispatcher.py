@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import torch.fx.experimental._config
-import torch.utils._device
 from torch.distributed.tensor import DTensor
 from torch.utils import _python_dispatch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -17,7 +16,6 @@ __all__ = ["tree_leaves", "tree_map"]
 Operator = torch._ops.OpOverload
 no_function_modes = torch._C.DisableTorchFunction
 no_dispatch_modes = torch._C._DisableTorchDispatch
-FACTORIES = torch.utils._device._device_constructors()
 FOREACH_DEVICES = ("torch.optim.optimizer", "_get_foreach_kernels_supported_devices")
 FSDP_CHUNKS = ("torch.distributed.fsdp._fully_shard._fsdp_param", "_chunk_with_empty")
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
@@ -39,8 +37,13 @@ def is_faking() -> bool:
     return torch._C._get_dispatch_mode(_FAKE) is not None
 
 
-def has_default_device() -> bool:
-    return torch.utils._device.CURRENT_DEVICE is not None
+def check_devices(core: Any, operator: Operator, args: Any, kwargs: Any) -> None:
+    """Raise if the operator's kernel on the virtual GPU would, for tensors on these devices."""
+    arguments = operator._schema.arguments
+    values = [*args, *(kwargs.get(each.name) for each in arguments[len(args) :])]
+    tensors = [(at, t) for at, v in enumerate(values) for t in tree_leaves(v) if torch.is_tensor(t)]
+    name = operator._schema.name.removeprefix("aten::")
+    core.check_devices(name, operator._schema.overload_name, tensors)
 
 
 def schema(operator: Operator) -> Any:
@@ -92,20 +95,21 @@ def is_foreach_of_dtensors(function: Any, tensors: list[Any]) -> bool:
 
 def foreach_locally(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """DTensor takes time that grows with the square of the list, to find that nothing moves."""
-    if function is torch._foreach_norm:
+    name = function.overloadpacket.__name__
+    if name == "_foreach_norm":
         return [torch.linalg.vector_norm(each, *args[1:], **kwargs) for each in args[0]]
     lists = [each for each in args if type(each) is list and each and type(each[0]) is DTensor]
     placements = [[tensor.placements for tensor in each] for each in lists]
     is_alike = all(each == placements[0] for each in placements)
     others = [p for each in args if type(each) is DTensor for p in each.placements]
     is_pending = any(p.is_partial() for each in (*placements[0], others) for p in each)
-    if not is_alike or is_pending or function is torch._foreach_max:
-        return function(*args, **kwargs)
+    if not is_alike or is_pending or name == "_foreach_max":
+        return NotImplemented
     local = [
         list(map(local_part, each)) if type(each) is list else local_part(each) for each in args
     ]
     results = function(*local, **kwargs)
-    if function.__name__.endswith("_"):
+    if name.endswith("_"):
         return None
     pairs = zip(results, args[0], strict=True)
     return [DTensor(result, like._spec, requires_grad=False) for result, like in pairs]

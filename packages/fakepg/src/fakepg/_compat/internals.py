@@ -19,6 +19,9 @@ RUN_BACKWARD = ("torch.autograd", "_engine_run_backward")
 CUDA_START = ("torch.cuda", "_lazy_init")
 CUDA_LATER = ("torch.cuda", "_lazy_call")
 FSDP_MOVE = ("torch.distributed.fsdp._flat_param:FlatParamHandle", "flat_param_to")
+INDUCTOR = ("torch:_TorchCompileInductorWrapper", "__call__")
+DYNAMO_DEVICE = "torch._dynamo.device_interface:CudaInterface"
+BUILD_EXTENSION = ("torch.utils.cpp_extension", "_jit_compile")
 SAVE_CHECKPOINT = ("torch.distributed.checkpoint.state_dict_saver", "_save_state_dict")
 SAVE_FAILURE = "_create_global_plan"
 """The function that raises where the ranks' parts do not make up a whole checkpoint."""
@@ -27,6 +30,11 @@ SAVE_FAILURE = "_create_global_plan"
 def import_heavy_modules() -> None:
     for name in HEAVY_MODULES:
         importlib.import_module(name)
+
+
+def compile_without_codegen(inductor: Any, graph: Any, inputs: Any, **options: object) -> Any:
+    """Trace and partition a graph as Inductor would, and run its operators one by one."""
+    return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
 
 def let_dynamo_learn_torch() -> None:

@@ -1,7 +1,9 @@
 """Replaces names of torch for the length of a launch."""
 
 import contextlib
+import importlib.abc
 import pkgutil
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -23,6 +25,10 @@ class Patch(NamedTuple):
     reason: str
     lacked_by: tuple[tuple[int, int], ...] = ()
     """The releases of torch, such as (2, 11), in which it has no target."""
+    creates: bool = False
+    """Whether a name may be missing, as CUDA's are from a CPU build."""
+    is_lazy: bool = False
+    """Whether its one owner is slow to import, and is patched only once something imports it."""
 
 
 @contextlib.contextmanager
@@ -30,18 +36,53 @@ def applied(patches: Iterable[Patch]) -> Iterator[None]:
     """Raises if an owner does not exist, or if no owner has a name."""
     with contextlib.ExitStack() as stack:
         for patch in patches:
-            if versions.release() not in patch.lacked_by:
-                for owner, name in _targets(patch):
-                    replacement = patch.replace(getattr(owner, name))
-                    stack.enter_context(mock.patch.object(owner, name, replacement))
+            module = patch.owners.partition(":")[0]
+            if patch.is_lazy and module not in sys.modules:
+                sys.meta_path.insert(0, finder := _AfterImport(module, patch, stack))
+                stack.callback(sys.meta_path.remove, finder)
+            else:
+                _apply(patch, stack)
         yield
+
+
+def _apply(patch: Patch, stack: contextlib.ExitStack) -> None:
+    for owner, name in () if versions.release() in patch.lacked_by else _targets(patch):
+        replacement = patch.replace(getattr(owner, name, None))
+        stack.enter_context(mock.patch.object(owner, name, replacement, create=patch.creates))
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    def __init__(self, module: str, patch: Patch, stack: contextlib.ExitStack) -> None:
+        self._module, self._patch, self._stack = module, patch, stack
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != self._module:
+            return None
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec: Any = next(
+            filter(None, (each.find_spec(name, path, target) for each in others)), None
+        )
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_patch(module: Any) -> None:
+                execute(module)
+                _apply(self._patch, self._stack)
+
+            spec.loader.exec_module = execute_and_patch
+        return spec
 
 
 def _targets(patch: Patch) -> list[tuple[Any, str]]:
     names = patch.names.split()
     try:
         owners = list(map(pkgutil.resolve_name, patch.owners.split()))
-        targets = [(owner, name) for owner in owners for name in names if hasattr(owner, name)]
+        targets = [
+            (owner, name)
+            for owner in owners
+            for name in names
+            if patch.creates or hasattr(owner, name)
+        ]
         if missing := {*names} - {name for _, name in targets}:
             raise AttributeError(f"there is no {min(missing)} in {patch.owners}")
     except (ImportError, AttributeError) as error:

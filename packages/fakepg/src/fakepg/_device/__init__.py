@@ -1,1 +1,1 @@
-"""Runs a script that was written for GPUs on the CPU."""
+"""The virtual GPU. Its tensors, streams and memory are in csrc/device; this is the rest."""

@@ -1,37 +1,83 @@
-"""Attention on the CPU, for scripts that expect a GPU's kernels."""
+"""Which kernel `scaled_dot_product_attention` takes, after torch's sdp_utils.cpp for an H100."""
 
-import functools
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch import Tensor
+from torch.nn.attention import SDPBackend
 
-from fakepg._compat import internals
+from fakepg._compat import cuda
 
-
-def with_any_kernel(real: Any) -> Any:
-    def attend(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or torch.backends.cuda.math_sdp_enabled():
-            return real(*args, **kwargs)
-        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
-            return real(*args, **kwargs)
-
-    return attend
+_NARROW = (torch.float16, torch.bfloat16)
 
 
-@functools.cache
-def teach_dtensor() -> None:
-    """DTensor knows how to shard each GPU kernel, by batch or by head, and not the CPU's."""
-    from torch.distributed.tensor import Replicate, Shard
-    from torch.distributed.tensor.experimental import register_sharding
+class Inputs(NamedTuple):
+    """It has the fields of torch's `SDPAParams`."""
 
-    def strategies(outputs: int, tensors: int, *args: Any, **kwargs: Any) -> list[Any]:
-        rest = [None] * (len(args) - tensors)
-        masks = [Replicate()] * (kwargs.get("attn_mask") is not None)
-        return [
-            ([each] * outputs, [*[each] * tensors, *rest, *masks])
-            for each in [Replicate()] + [Shard(0), Shard(1)] * (not masks)
-        ]
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_mask: Tensor | None
+    dropout: float
+    is_causal: bool
+    enable_gqa: bool
 
-    for operator, counts in zip(internals.cpu_attention(), ((2, 3), (3, 6)), strict=True):
-        register_sharding(operator)(functools.partial(strategies, *counts))
+
+def _suits_any(given: Inputs, groups_queries: bool) -> bool:
+    q, k, v = given.query, given.key, given.value
+    if any(x.is_nested or x.dim() != 4 or x.stride(-1) != 1 for x in (q, k, v)):
+        return False
+    if not (q.shape[0] == k.shape[0] == v.shape[0] and k.shape[1] == v.shape[1]):
+        return False
+    is_grouped = groups_queries and given.enable_gqa and q.shape[1] % k.shape[1] == 0
+    return (is_grouped or q.shape[1] == k.shape[1]) and q.shape[2] > 0 and k.shape[2] > 0
+
+
+def can_use_flash(given: Inputs, debug: bool = False) -> bool:
+    q, k, v = given.query, given.key, given.value
+    return (
+        q.dtype in _NARROW
+        and torch.backends.cuda.flash_sdp_enabled()
+        and given.attn_mask is None
+        and _suits_any(given, groups_queries=True)
+        and q.shape[3] == k.shape[3] == v.shape[3] <= 256
+        and (not given.is_causal or q.shape[2] == k.shape[2])
+    )
+
+
+def can_use_efficient(given: Inputs, debug: bool = False) -> bool:
+    q, v, mask = given.query, given.value, given.attn_mask
+    return (
+        q.dtype in (*_NARROW, torch.float32)
+        and torch.backends.cuda.mem_efficient_sdp_enabled()
+        and _suits_any(given, groups_queries=False)
+        and (mask is None or mask.stride(-1) == 1)
+        and all(x.shape[3] > 0 and x.shape[3] * x.itemsize % 16 == 0 for x in (q, v))
+    )
+
+
+def can_use_cudnn(given: Inputs, debug: bool = False) -> bool:
+    q, v, mask = given.query, given.value, given.attn_mask
+    return (
+        q.dtype in _NARROW
+        and torch.backends.cuda.cudnn_sdp_enabled()
+        and _suits_any(given, groups_queries=True)
+        and (mask is None or not mask.requires_grad)
+        and given.key.shape[2] > 1
+        and all(0 < x.shape[3] <= 256 and x.shape[3] % 8 == 0 for x in (q, v))
+    )
+
+
+_TESTS = {
+    int(SDPBackend.FLASH_ATTENTION): can_use_flash,
+    int(SDPBackend.EFFICIENT_ATTENTION): can_use_efficient,
+    int(SDPBackend.CUDNN_ATTENTION): can_use_cudnn,
+    int(SDPBackend.MATH): lambda _: torch.backends.cuda.math_sdp_enabled(),
+}
+
+
+def choose(given: Inputs) -> int:
+    for kernel in cuda.attention_order():
+        if kernel in _TESTS and _TESTS[kernel](given):  # type: ignore[operator]
+            return kernel
+    raise RuntimeError("No available kernel. Aborting execution.")

@@ -12,18 +12,20 @@ import torch
 import torch.distributed as dist
 
 from fakepg._backend import BACKEND
-from fakepg._backend.groups import Launched
+from fakepg._backend.groups import Launched, Rules, Sides
 from fakepg._backend.options import Options
 from fakepg._compat import c10d
 from fakepg._compat.patching import Patch, applied, by
+from fakepg._device import switch
 from fakepg._launch.job import Job
+from fakepg._launch.rules import sides_for
 
 
 class Peers(abc.ABC):
     def __init__(self, rank: int, options: Options) -> None:
         self.rank = rank
         self._options = options
-        self._default_is_nccl = False
+        self._default_sides = Sides()
 
     @abc.abstractmethod
     def store(self, url: str | None) -> dist.Store:
@@ -31,9 +33,9 @@ class Peers(abc.ABC):
 
     @abc.abstractmethod
     def of_group(
-        self, name: str, ranks: Sequence[int], rank: int, *, is_default: bool, nccl_rules: bool
+        self, name: str, ranks: Sequence[int], rank: int, rules: Rules, *, is_default: bool
     ) -> Any:
-        """The core's peers of a new group, in which this is member `rank`."""
+        """The core's peers of one backend of a new group, in which this is member `rank`."""
 
     def init_process_group(self, rank: int, size: int) -> None:  # noqa: B027
         """Runs just before a default group is made."""
@@ -55,7 +57,12 @@ class Peers(abc.ABC):
             Patch(c10d.MODULES, "rendezvous", by(self._rendezvous), "It uses the network"),
             Patch("torch.distributed", "TCPStore", by(TCPStore), "It opens a port"),
             Patch(c10d.MODULES, "monitored_barrier", by(c10d.monitored_barrier), "It wants gloo"),
-            Patch(c10d.MODULES, "split_group", c10d.split_group, "It wants a GPU"),
+            Patch(
+                c10d.MODULES,
+                "split_group",
+                functools.partial(c10d.split_group, switch.is_on),
+                "It wants a GPU",
+            ),
         ]
         stack.enter_context(applied(patches))
 
@@ -65,18 +72,22 @@ class Peers(abc.ABC):
         ) -> Any:
             if ranks and asked == "fake":  # DeviceMesh's way to say that a dimension is not used.
                 return make_group(size, rank, ranks, asked, *args, **kwargs)
-            rules, is_default = job.semantics or str(asked), not ranks
-            if rules == dist.Backend.UNDEFINED and torch.cuda.is_available():
-                rules = "nccl"  # What torch picks where there is a GPU and no backend is named.
-            inherits = rules == BACKEND and not is_default
-            nccl_rules = self._default_is_nccl if inherits else "nccl" in rules
+            is_default = not ranks
+            inherits = asked == BACKEND and not is_default
+            sides = self._default_sides if inherits else sides_for(str(asked), job.semantics)
             if is_default:
-                self._default_is_nccl = nccl_rules
+                self._default_sides = sides
                 self.init_process_group(rank, size)
-            peers = functools.partial(self.of_group, is_default=is_default, nccl_rules=nccl_rules)
+            if sides.gpu and sides.gpu.nccl and switch.is_on():
+                kwargs["device_id"] = _bind(sides.gpu, kwargs.get("device_id"), is_default)
+            bound = kwargs.get("device_id") if switch.is_on() else None
+            peers = functools.partial(self.of_group, is_default=is_default)
             given = kwargs.get("backend_options")
-            kwargs["backend_options"] = Launched(given, self._options, nccl_rules, peers)
-            return make_group(size, rank, ranks, dist.Backend(BACKEND), *args, **kwargs)
+            kwargs["backend_options"] = Launched(given, self._options, sides, peers, bound)
+            group, store = make_group(size, rank, ranks, dist.Backend(BACKEND), *args, **kwargs)
+            if store is not None and switch.is_on() and asked != BACKEND:
+                c10d.show_as(group, asked)
+            return group, store
 
         return make
 
@@ -89,3 +100,15 @@ class Peers(abc.ABC):
         if world_size < 0:
             world_size = int(query.get("world_size") or os.environ["WORLD_SIZE"])
         yield self.store(url.partition("?")[0]), rank, world_size
+
+
+def _bind(rules: Rules, device: torch.device | None, is_default: bool) -> torch.device | None:
+    """The GPU to which NCCL binds a new group. Every rank comes here, also one that is left out."""
+    if not (count := torch.cuda.device_count()):
+        raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
+    default = None if is_default else dist.group.WORLD
+    if default and default.bound_device_id and (parent := c10d.gpu_backend(default)):
+        parent.meet()  # Its communicator is split from the default group's.
+    if device is None and rules.name == "nccl" and c10d.nccl_binds_itself():
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % count)
+    return device

@@ -13,6 +13,10 @@ from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
+import torch
+
+from fakepg._compat import cuda
+from fakepg._device import switch
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -23,6 +27,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # cloudpickle knows modules by their exact type, which `torch.ops` does not have.
         if type(value) is not ModuleType and issubclass(type(value), ModuleType):
             return importlib.import_module, (value.__name__,)
+        # Only a rank has virtual GPUs. A tensor is rebuilt on its storage's device.
+        if isinstance(value, torch.TypedStorage | torch.UntypedStorage) and switch.is_on():
+            return cuda.reduce_to_host(value)
         return super().reducer_override(value)
 
 

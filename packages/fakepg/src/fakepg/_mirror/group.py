@@ -42,15 +42,15 @@ class FakeProcessGroup(c10d.PrivateGroupMethods):
 
     def _start(self, store: dist.Store, rank: int, ranks: list[int], chosen: Options) -> None:
         c10d.PrivateGroupMethods.__init__(self, store, rank, len(ranks))
-        peers = groups.native_core().mirror_peers()
-        c10d.attach_backend(self, groups.native_backend(rank, ranks, chosen, peers))
+        native, live = groups.native_core(), groups.native_options(chosen)
+        backend = native.Backend(rank, ranks, live, native.mirror_peers(), groups.Rules())
+        c10d.attach_backend(self, backend)
 
     def split_group(self, *args: Any, **kwargs: Any) -> Any:
         """As `ProcessGroup.split_group`."""
         # torch's own needs the store that a group written in Python cannot give it.
-        twin = groups.native_core().make_group(
-            self.get_group_store(), c10d.backend_of(self, BACKEND)
-        )
+        backend = c10d.own_backend(self)
+        twin = groups.native_core().make_group(self.get_group_store(), backend, backend)
         return twin.split_group(*args, **kwargs)
 
     def getBackendName(self) -> str:
@@ -64,7 +64,7 @@ class FakeProcessGroup(c10d.PrivateGroupMethods):
     @property
     def sequence_number(self) -> int:
         """The number of collectives made on this group."""
-        return int(c10d.backend_of(self, BACKEND).sequence_number)
+        return int(c10d.own_backend(self).sequence_number)
 
     def __repr__(self) -> str:
         return f"FakeProcessGroup(rank={self.rank()}, world_size={self.size()})"

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from fakepg._backend.groups import native_core
+from fakepg._backend.groups import Rules, native_core
 from fakepg._backend.options import Options
 from fakepg._compat import internals
 from fakepg._compat.patching import Patch, applied
@@ -33,7 +33,7 @@ class MirrorPeers(Peers):
     def store(self, url: str | None) -> dist.Store:
         return self._store
 
-    def of_group(self, name: str, ranks: Sequence[int], rank: int, **_: bool) -> Any:
+    def of_group(self, name: str, ranks: Sequence[int], rank: int, rules: Rules, **_: bool) -> Any:
         return native_core().mirror_peers(self._planned)
 
 

@@ -1,6 +1,13 @@
 """Plain data and its files: calls, recordings, plans and verdicts. Nothing here needs torch."""
 
-from fakepg._model.errors import DeadlockError, DesertionError, MismatchError, RankState, WorldError
+from fakepg._model.errors import (
+    DeadlockError,
+    DesertionError,
+    MismatchError,
+    RankState,
+    StreamRaceError,
+    WorldError,
+)
 from fakepg._model.op import Frame, Group, Op
 from fakepg._model.plan import Plan, PlanError
 from fakepg._model.rank_plan import Holder, RankPlan, Sample, Span, Traffic

@@ -42,6 +42,21 @@ class WorldError(RuntimeError):
         vars(self).update(fields)
 
 
+class StreamRaceError(RuntimeError):
+    """Two streams use the same memory with no order between them, and one writes it."""
+
+    __module__ = "fakepg"
+
+    stacks: tuple[tuple[Frame, ...], ...] = ()
+    """Of the earlier use and of the later: a library's line if there is one, and the user's."""
+    streams: tuple[str, ...] = ()
+    """Their streams."""
+
+    def __init__(self, report: str, **fields: Any) -> None:
+        super().__init__(report)
+        vars(self).update(fields)
+
+
 class MismatchError(WorldError):
     """Calls that met disagree."""
 
@@ -49,7 +64,7 @@ class MismatchError(WorldError):
 
     group: Group
     field: str
-    """"kind", "dtype", "size", "root", "reduce op", "splits" or "tag"."""
+    """"kind", "dtype", "size", "root", "reduce op", "splits", "tag" or "layout"."""
     call: int | None
     """The collective's number in its group, from 1. None for a send and a receive."""
     ops: Mapping[int, Op]

@@ -1,5 +1,6 @@
 """Figures and columns for a terminal."""
 
+import textwrap
 from collections.abc import Container, Sequence
 
 
@@ -7,6 +8,17 @@ def plain(text: str, most: int = 200) -> str:
     """`text` on one line, with nothing in it that a terminal would obey."""
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def report(*parts: str | Sequence[str] | None) -> str:
+    """A headline, then paragraphs and blocks of lines."""
+    return "\n\n".join(
+        textwrap.fill(plain(part, 2000), 100, break_on_hyphens=False)
+        if isinstance(part, str)
+        else "\n".join(part)
+        for part in parts
+        if part
+    )
 
 
 def place(source: object, phase: str | None) -> str:

@@ -4,13 +4,14 @@ import collections
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fakepg._backend.groups import native_core
 from fakepg._backend.listeners import Signature
-from fakepg._device.gpu import Gpu, Mark, Stream
 from fakepg._model import Op, Span, Traffic, text
 from fakepg._plan import network
 from fakepg._plan.cluster import Cluster
 from fakepg._plan.memory import Memory
 from fakepg._plan.pipeline import Message
+from fakepg._plan.streams import HostStreams, Mark, Stream
 
 _MOST_SPANS = 20_000
 
@@ -34,12 +35,14 @@ class Step:
     end: float = 0.0
 
 
-class PlannedGpu(Gpu):
+class PlannedGpu:
     """The host is taken to run ahead of the GPU, so a stream waits only where it is told to."""
 
     def __init__(self, cluster: Cluster) -> None:
-        super().__init__()
-        self.cluster, self.name = cluster, f"NVIDIA {cluster.name.upper()} (planned)"
+        self.cluster, self.host_streams = cluster, HostStreams()
+        self._streams: dict[int, Stream] = collections.defaultdict(Stream)
+        self._current_stream = native_core().device.current_stream
+        self.main = self._streams[0]
         capacity = cluster.gpu_memory - cluster.allowance_context
         self.accounts = Memory(capacity, lambda: self.main.mark.time)
         self.transfers: list[TimedCall] = []
@@ -49,14 +52,18 @@ class PlannedGpu(Gpu):
         self._placements: dict[int, network.Placement] = {}
         self._busy_until: dict[object, float] = collections.defaultdict(float)
 
-    def join(self, stream: Stream, mark: Mark) -> None:
-        time, cause = mark
-        if cause is not None and cause.needed is None:
-            cause.needed = stream.mark.time
-        if time > stream.mark.time:
-            if stream is self.main and cause is not None:
-                cause.exposed += time - stream.mark.time
-            stream.mark = Mark(time, None if stream is self.main else cause)
+    @property
+    def stream(self) -> Stream:
+        return self._streams[self.host_streams.number or self._current_stream()]
+
+    def mark(self, stream: int) -> Mark:
+        """The core calls this for each event that is recorded."""
+        return self._streams[stream].mark
+
+    def join(self, stream: int | Stream, mark: Mark) -> None:
+        """Make a stream wait for a moment. A wait of the host's holds up the main stream."""
+        waiting = self._streams[stream] if isinstance(stream, int) else stream
+        waiting.wait(mark, waiting is self.main)
 
     def compute(self, seconds: float, flops: float, label: str) -> None:
         stream, step = self.stream, self.steps[-1]
@@ -124,22 +131,3 @@ class PlannedGpu(Gpu):
                 is_send = each.op.kind == "send"
                 time = each.issued if is_send or each.needed is None else each.needed
                 yield Message(is_send, peer, time, each.seconds)
-
-    # What the script may ask.
-
-    def seconds(self, mark: Mark) -> float:
-        return mark.time
-
-    def capacity(self) -> int:
-        return int(self.cluster.gpu_memory)
-
-    def memory(self, which: str, peak: bool) -> int:
-        self.accounts.settle()
-        return self.accounts.peaks[which] if peak else int(getattr(self.accounts.allocator, which))
-
-    def reset_peaks(self) -> None:
-        self.accounts.peaks = {which: self.memory(which, False) for which in self.accounts.peaks}
-
-    def empty_cache(self) -> None:
-        self.accounts.settle()
-        self.accounts.allocator.empty_cache()

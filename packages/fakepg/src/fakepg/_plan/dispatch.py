@@ -6,14 +6,18 @@ filled with a stand-in, so that the script can go on to compare and print it.
 """
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+from fakepg._backend.groups import native_core
 from fakepg._compat import dispatcher as private
 from fakepg._compat import internals
 from fakepg._compat.dispatcher import Operator
+from fakepg._device import switch
+from fakepg._device.kernels import REPLACEMENTS
 from fakepg._model import PlanError
 from fakepg._plan import kernels
 from fakepg._plan.device import PlannedGpu
@@ -27,7 +31,15 @@ _MOST_REAL = {
     (False, True): 2**20,
     (False, False): 2**26,
 }
-_RESHAPES = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh", "set_"}
+_HOST = torch.device("cpu")
+_RESHAPES = {
+    "_unsafe_view",
+    "unsafe_split",
+    "unsafe_split_with_sizes",
+    "set_",
+    "record_stream",
+    "is_pinned",
+}
 _MADE_OF_OTHERS = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor", "fsdp")
 _TRUE_BY_DEFAULT = ("all", "equal", "allclose")
 
@@ -56,10 +68,11 @@ class _Given(NamedTuple):
 
 class Accounting(private.TorchDispatchMode):
     def __init__(self, gpu: PlannedGpu, has_host: bool, note: Callable[[str], None]) -> None:
-        """Without `has_host`, every tensor counts as the GPU's."""
+        """Without `has_host`, the host's tensors count as the GPU's until there is one on it."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.gpu, self.has_host, self._note = gpu, has_host, note
-        self.placing: bool | None = None  # Whether the call under way asks for the GPU.
+        self.has_used_gpu = False
+        self._host_blocks = weakref.WeakSet[Block]()  # Those that count as the GPU's.
         self.module = self.label = ""
         self.is_on = True
         self._void = Void()
@@ -72,22 +85,45 @@ class Accounting(private.TorchDispatchMode):
         if not self.is_on or private.is_faking():
             return func(*args, **kwargs)
         if types and any(map(private.has_own_dispatch, types)):
+            if args and type(args[0]) is list and private.is_foreach_of_dtensors(func, args[0]):
+                with private.entered(self):
+                    if (
+                        result := private.foreach_locally(func, args, kwargs)
+                    ) is not NotImplemented:
+                        return result
             return NotImplemented  # A DTensor comes back here with its local tensors.
         way = _way_of(func)
         if way == "view":
             return func(*args, **kwargs)
-        if way == "parts":
+        if way == "parts" or (way == "parts on the host" and not args[0].is_cuda):
             with private.entered(self):
                 return private.run_kernel(func, args, kwargs)
         with private.no_function_modes():
+            if way == "fresh":
+                if args[0].is_cuda:
+                    self.tracked(args[0])
+                return func(*args, **kwargs)
             if way == "collective":  # The backend tells `Collectives` of it.
                 return func(*args, **kwargs)
             tensors: list[torch.Tensor] = []
             key = (func, _key(args, tensors), _key(tuple(kwargs.items()), tensors))
-            device = kwargs.get("device") or (tensors[0].device if tensors else None)
-            if device is not None and device.type == "meta":
+            device = kwargs.get("device") or _device_of(tensors)
+            if device.type == "meta":
                 return func(*args, **kwargs)
-            return self._operator(func, args, kwargs, tensors, key)
+            return self._operator(func, args, kwargs, tensors, key, device)
+
+    def _is_counted(self, device: torch.device) -> bool:
+        if device.type == "cuda" and not self.has_used_gpu:
+            self.has_used_gpu = self.has_host = True
+            for block in list(self._host_blocks):
+                block.leave_gpu()
+            self.gpu.accounts.start_over()
+        return device.type == "cuda" or not self.has_host
+
+    def _is_small(self, output: _Output, device: torch.device) -> bool:
+        is_fractional = output.dtype.is_floating_point or output.dtype.is_complex
+        on_gpu = device.type == "cuda" or not (self.has_host or switch.is_on())
+        return output.size <= _MOST_REAL[on_gpu, is_fractional]
 
     def wait_for(self, blocks: list[Block | None]) -> None:
         """Make the current stream wait for the collectives that write these."""
@@ -103,28 +139,30 @@ class Accounting(private.TorchDispatchMode):
 
     def tracked(self, tensor: torch.Tensor) -> Block:
         if (block := block_of(tensor)) is None:
-            block = Block(tensor.untyped_storage().nbytes(), True, False, Tag(self.module))
+            block = self._block(tensor.untyped_storage().nbytes(), True, False, tensor.device)
             attach(tensor, block)
         return block
 
     def _operator(
-        self, func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor], key: Any
+        self,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        tensors: list[torch.Tensor],
+        key: Any,
+        device: torch.device,
     ) -> Any:
         blocks = [block_of(tensor) for tensor in tensors]
         self.wait_for(blocks)
         known = [block for block in blocks if block is not None]
         is_real = all(block.is_real for block in known)
         is_made_up = any(block.is_made_up for block in known)
-        on_gpu = self.placing
-        if on_gpu is None:
-            on_gpu = not tensors or tensors[0].is_meta or any(block.gpu for block in known)
-        on_gpu = on_gpu or not self.has_host
 
         if _depends_on_values(func, args):
             if is_made_up:
                 self._note(f"{_name_of(func)} gave a stand-in")
             if is_real:
-                return self._adopted(func(*args, **kwargs), tensors, on_gpu, is_made_up)
+                return self._adopted(func(*args, **kwargs), tensors, device, is_made_up)
             if torch.Tag.data_dependent_output in func.tags:
                 return _stand_in(func, tensors[0].dtype)
         if any(tensor.layout is not torch.strided for tensor in tensors):
@@ -137,19 +175,19 @@ class Accounting(private.TorchDispatchMode):
             key = outcome = None
         if outcome is None:
             outcome = self._outcomes[key] = self._work_out(func, args, kwargs)
-        if on_gpu:
+        if self._is_counted(device):
             self._count(outcome)
 
-        is_small = all(_is_small(each, on_gpu) for each in outcome.outputs)
-        is_small = is_small and all(_is_small(each, on_gpu) for _, each in outcome.grown)
+        is_small = all(self._is_small(each, device) for each in outcome.outputs)
+        is_small = is_small and all(self._is_small(each, device) for _, each in outcome.grown)
         for index in outcome.written:
             if is_made_up or not (is_real and is_small):
                 self.tracked(tensors[index]).is_made_up = True
         if is_real and is_small:
-            return self._adopted(func(*args, **kwargs), tensors, on_gpu, is_made_up)
+            return self._adopted(func(*args, **kwargs), tensors, device, is_made_up)
         for index, output in outcome.grown:
-            tensors[index].set_(self._new(func, output, on_gpu))  # type: ignore[call-overload]
-        return self._built(outcome.result, func, tensors, on_gpu)
+            tensors[index].set_(self._new(func, output, device))  # type: ignore[call-overload]
+        return self._built(outcome.result, func, tensors, device)
 
     def _count(self, outcome: _Outcome) -> None:
         now = internals.graph_task_id()
@@ -164,7 +202,7 @@ class Accounting(private.TorchDispatchMode):
         if outcome.seconds:
             self.gpu.compute(outcome.seconds, 0 if is_repeat else outcome.flops, label)
 
-    def _block(self, size: int, is_real: bool, is_made_up: bool, on_gpu: bool) -> Block:
+    def _block(self, size: int, is_real: bool, is_made_up: bool, device: torch.device) -> Block:
         tag = Tag(self.module)
         if internals.graph_task_id() != -1:
             if torch.is_grad_enabled():
@@ -172,43 +210,49 @@ class Accounting(private.TorchDispatchMode):
         elif self.label != "other":
             self._forward.append(tag)
         block = Block(size, is_real, is_made_up, tag)
-        if on_gpu:
+        if self._is_counted(device):
             block.move_to(self.gpu)
+            if not self.has_host:
+                self._host_blocks.add(block)
         return block
 
     def _adopted(
-        self, result: Any, given: list[torch.Tensor], on_gpu: bool, is_made_up: bool
+        self, result: Any, given: list[torch.Tensor], device: torch.device, is_made_up: bool
     ) -> Any:
         """Account for the real tensors that an operator has made."""
-        for tensor in private.tree_leaves(result) if on_gpu or is_made_up else ():
+        for tensor in private.tree_leaves(result) if self._is_counted(device) or is_made_up else ():
             is_new = isinstance(tensor, torch.Tensor) and not any(tensor is each for each in given)
             if is_new and tensor.layout is torch.strided and block_of(tensor) is None:
                 attach(
-                    tensor, self._block(tensor.untyped_storage().nbytes(), True, is_made_up, on_gpu)
+                    tensor, self._block(tensor.untyped_storage().nbytes(), True, is_made_up, device)
                 )
         return result
 
-    def _built(self, result: Any, func: Any, tensors: list[torch.Tensor], on_gpu: bool) -> Any:
+    def _built(
+        self, result: Any, func: Any, tensors: list[torch.Tensor], device: torch.device
+    ) -> Any:
         if type(result) is _Output:
-            return self._new(func, result, on_gpu)
+            return self._new(func, result, device)
         if type(result) is _Given:
             return tensors[result.at]
         if isinstance(result, list | tuple):
-            return type(result)([self._built(each, func, tensors, on_gpu) for each in result])
+            return type(result)([self._built(each, func, tensors, device) for each in result])
         return result
 
-    def _new(self, func: Any, output: _Output, on_gpu: bool) -> torch.Tensor:
+    def _new(self, func: Any, output: _Output, device: torch.device) -> torch.Tensor:
         size, shape, stride, dtype = output
-        if is_real := _is_small(output, on_gpu):
-            tensor = torch.empty_strided(shape, stride, dtype=dtype, device="cpu")
+        if is_real := self._is_small(output, device):
+            tensor = torch.empty_strided(shape, stride, dtype=dtype, device=device)
             tensor.as_strided((size // dtype.itemsize,), (1,)).fill_(_stand_in(func, dtype))
         else:
-            tensor = self._void.tensor(*output)
-        attach(tensor, self._block(size, is_real, True, on_gpu))
+            tensor = self._void.tensor(*output, device)
+        attach(tensor, self._block(size, is_real, True, device))
         return tensor
 
     def _work_out(self, func: Any, args: Any, kwargs: Any) -> _Outcome:
+        private.check_devices(native_core().device, func, args, kwargs)
         given: list[torch.Tensor] = []
+        is_cuda = bool(args) and getattr(args[0], "is_cuda", False)
 
         def meta(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
@@ -223,6 +267,9 @@ class Accounting(private.TorchDispatchMode):
             return torch.device("meta") if isinstance(value, torch.device) else value
 
         args, kwargs = private.tree_map(meta, (args, kwargs))
+        kwargs.pop("pin_memory", None)  # The meta device has no pinned memory.
+        if func.overloadpacket.__name__ == "_pin_memory" and not is_cuda:
+            func, args = torch.ops.aten.clone.default, args[:1]
         schema = private.schema(func)
         if not given and any(argument.name == "device" for argument in schema.arguments):
             kwargs["device"] = torch.device("meta")
@@ -277,9 +324,11 @@ def _output(meta: torch.Tensor) -> _Output:
     return _Output(size, meta.shape, meta.stride(), meta.dtype)
 
 
-def _is_small(output: _Output, on_gpu: bool) -> bool:
-    is_fractional = output.dtype.is_floating_point or output.dtype.is_complex
-    return output.size <= _MOST_REAL[on_gpu, is_fractional]
+def _device_of(tensors: list[torch.Tensor]) -> torch.device:
+    """Where an operator runs. A kernel on the GPU may take indices or a number from the host."""
+    if tensors and tensors[0].is_meta:
+        return tensors[0].device
+    return next((each.device for each in tensors if each.is_cuda), _HOST)
 
 
 def _key(values: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
@@ -289,7 +338,7 @@ def _key(values: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
         if isinstance(value, torch.Tensor):
             tensors.append(value)
             is_strided = value.layout is torch.strided
-            key.append((value.shape, is_strided and value.stride(), value.dtype))
+            key.append((value.shape, is_strided and value.stride(), value.dtype, value.device))
         elif isinstance(value, list | tuple):
             key.append(_key(value, tensors))
         else:
@@ -304,6 +353,8 @@ def _way_of(operator: Operator) -> str:
         return "collective"
     if operator.namespace in _MADE_OF_OTHERS:
         return "view" if name == "wait_tensor" else "parts"
+    if name == "lift_fresh":  # `torch.tensor` has made this one unseen.
+        return "fresh"
     reshapes = torch.Tag.inplace_view in operator.tags and not name.startswith("resize")
     if (
         operator.is_view
@@ -313,7 +364,9 @@ def _way_of(operator: Operator) -> str:
     ):
         return "view"
     # In inference mode, operators come here before they are decomposed.
-    return "parts" if private.is_composite(operator) else "operator"
+    if not private.is_composite(operator):
+        return "operator"
+    return "parts on the host" if name in REPLACEMENTS else "parts"
 
 
 @functools.cache

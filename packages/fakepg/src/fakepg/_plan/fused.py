@@ -8,11 +8,40 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask
 
-from fakepg._device.flex import Attend
+from fakepg._compat import dispatcher
+from fakepg._compat.flex import Attend
+from fakepg._compat.patching import Patch
 
 
-def rms_norm(
-    input: torch.Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None
+def host_patches(is_on_host: Callable[[], bool]) -> list[Patch]:
+    """For a job that uses no GPU, and is planned as if the host were one."""
+
+    def on_host(stand_in: Callable[..., Any]) -> Callable[[Any], Any]:
+        def replace(real: Any) -> Any:
+            return lambda *a, **k: stand_in(real, *a, **k) if is_on_host() else real(*a, **k)
+
+        return replace
+
+    reason = "The CPU's kernels keep more than a GPU's"
+    functional = "torch.nn.functional"
+    return [
+        Patch(f"torch {functional}", "rms_norm", on_host(_rms_norm), reason),
+        Patch(functional, "dropout", on_host(_dropout), reason),
+        Patch(functional, "scaled_dot_product_attention", on_host(_attention), reason),
+        Patch(*dispatcher.FOREACH_DEVICES, on_host(lambda real: ["cpu"]), "A GPU uses foreach"),
+    ]
+
+
+def _dropout(
+    real: Any, input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Any:
+    if training and 0 < p < 1 and not inplace:
+        return torch.native_dropout(input, p, True)[0]  # Its mask is of bytes.
+    return real(input, p, training, inplace)
+
+
+def _rms_norm(
+    real: Any, input: torch.Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None
 ) -> Any:
     """On a GPU this is one kernel, which keeps no copy in float32."""
     return _RmsNorm.apply(input, weight)  # type: ignore[no-untyped-call]
@@ -34,20 +63,21 @@ class _RmsNorm(torch.autograd.Function):
         return gradient * x, gradient.sum(list(range(x.dim() - weight.dim()))).to(weight.dtype)
 
 
-def attention(real: Any) -> Any:
-    def attend(*args: Any, **kwargs: Any) -> Any:
-        # The CPU's fused kernel keeps what a GPU's does, but takes no dropout, which keeps nothing.
-        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
-            kwargs.pop("dropout_p", None)
-            return real(*args[:4], *[0.0] * (len(args) > 4), *args[5:], **kwargs)
-
-    return attend
+def _attention(real: Any, *args: Any, **kwargs: Any) -> Any:
+    # The CPU's fused kernel keeps what a GPU's does, but takes no dropout, which keeps nothing.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        kwargs.pop("dropout_p", None)
+        return real(*args[:4], *[0.0] * (len(args) > 4), *args[5:], **kwargs)
 
 
 def flex_attention(note: Callable[[str], None]) -> Attend:
     def attend(query: Any, key: Any, value: Any, score_mod: Any, mask: Any, scale: Any) -> Any:
         if mask is not None:
             note("flex_attention with a mask is timed as causal attention")
+        if query.is_cuda and query.dtype is torch.float32:  # Only flash attention groups queries.
+            key, value = (
+                x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value)
+            )
         output = F.scaled_dot_product_attention(
             query, key, value, is_causal=mask is not None, enable_gqa=True
         )

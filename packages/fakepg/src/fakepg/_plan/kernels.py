@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from fakepg._compat.dispatcher import Operator
+from fakepg._compat.dispatcher import Operator, schema
 from fakepg._plan.cluster import Cluster
 
 _FREE = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
@@ -27,11 +27,10 @@ def _bytes(tensors: Sequence[torch.Tensor]) -> int:
     return total
 
 
-def _attention_flops(name: str, args: Any, kwargs: Any) -> float:
-    is_backward = name.endswith("backward")
-    query, key = args[is_backward : is_backward + 2]
-    at = 7 if is_backward else 4
-    is_causal = args[at] if len(args) > at else kwargs.get("is_causal", False)
+def _attention_flops(operator: Operator, args: Any, kwargs: Any) -> float:
+    given = dict(zip((each.name for each in schema(operator).arguments), args, strict=False))
+    query, key, is_backward = given["query"], given["key"], "backward" in operator.__name__
+    is_causal = (given | kwargs).get("is_causal", False)
     # Forward has two products. Backward has five, one of which repeats forward's.
     return float(query.numel() * key.shape[-2] * (10 if is_backward else 4) / (1 + is_causal))
 
@@ -65,8 +64,8 @@ def cost(
 
     flops = useful = 0.0
     efficiency = cluster.efficiency_matmul
-    if name.startswith("_scaled_dot_product_flash_attention_for_cpu"):
-        flops, efficiency = _attention_flops(name, args, kwargs), cluster.efficiency_attention
+    if name.startswith("_scaled_dot_product_"):
+        flops, efficiency = _attention_flops(operator, args, kwargs), cluster.efficiency_attention
         useful = flops * (0.8 if name.endswith("backward") else 1)
     elif (formula := flop_registry.get(operator.overloadpacket)) is not None:
         flops = useful = formula(*args, **kwargs, out_val=result)

@@ -59,6 +59,14 @@ class Memory:
             self._changes.append((self._clock(), tag, -piece.size, self.allocator.reserved))
             self.allocator.free(piece)
 
+    def start_over(self) -> None:
+        """Forget what has been freed, as if it had never been allocated."""
+        self.settle()
+        self.allocator.empty_cache()
+        self.allocator.overflowed = False
+        self._changes.clear()
+        self.peaks = dict.fromkeys(self.peaks, 0)
+
     def summary(self) -> dict[str, Any]:
         """The fields of a `RankPlan` that are about memory."""
         changes, end = self._changes, self._clock() or 1.0

@@ -3,19 +3,22 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from fakepg._backend import sites
+from fakepg._backend.groups import native_core
 from fakepg._backend.listeners import Recorder
 from fakepg._backend.options import Options
-from fakepg._compat import dispatcher, patching
-from fakepg._device import emulation, gpu
+from fakepg._compat import cpython, dispatcher, patching
+from fakepg._device.switch import KINDS, Device
 from fakepg._launch import Link, format_error, run_rank, survey
 from fakepg._mirror.peers import MirrorPeers
 from fakepg._model import Packed, RankPlan
-from fakepg._plan import calls
+from fakepg._plan import calls, fused, streams
 from fakepg._plan.collectives import Collectives
 from fakepg._plan.device import PlannedGpu
 from fakepg._plan.dispatch import Accounting
+from fakepg._plan.queries import PlannedMemory
 from fakepg._plan.relay import Relay
 from fakepg._plan.stages import Planned, PlanSpec
 from fakepg._plan.training import Training
@@ -41,16 +44,33 @@ def main(spec: PlanSpec, rank: int, link: Link) -> None:
     elif outcome.status:
         link.send("failed", f"the script exited with status {outcome.status}")
     else:
+        if accounting.has_host and not accounting.has_used_gpu:
+            note("no tensor was put on a GPU, so the plan has nothing in it")
         link.send("planned", _result(rank, accounting.gpu, [*notes], recorder.spool.packed()))
 
 
 @contextlib.contextmanager
 def _device(accounting: Accounting, steps: int, note: Callable[[str], None]) -> Iterator[None]:
-    placing = calls.Placing(accounting, note)
+    def accounted(real: Any) -> Any:
+        def run(thread: object) -> None:
+            with dispatcher.entered(accounting):
+                real(thread)
+
+        return run
+
+    gpu = accounting.gpu
+    native_core().device.set_timeline(gpu)
+    patches = [
+        *calls.patches(note),
+        *fused.host_patches(lambda: not accounting.has_host),
+        *streams.host_patches(gpu.host_streams, gpu.mark, gpu.join),
+        patching.Patch(*cpython.RUN_THREAD, accounted, "A mode is for one thread"),
+    ]
+    # Most kernels do not run, so races cannot be told.
+    device = Device("emulate" if accounting.has_host else "auto", KINDS)
     with (
-        gpu.using(accounting.gpu),
-        emulation.emulating(placing, lambda: dispatcher.entered(accounting)),
-        patching.applied(calls.patches(note)),
+        patching.applied(patches),
+        device.running(announce=False, memory=PlannedMemory(gpu)),
         dispatcher.selecting_everything(),
         Training(accounting, steps).watching(),
         accounting,

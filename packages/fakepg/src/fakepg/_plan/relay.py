@@ -46,5 +46,5 @@ class Relay:
         if values is None or values.size != into.numel():
             c10d.refuse_in_object_call()
             return False
-        into.numpy()[...] = values.reshape(into.shape)
+        into.copy_(torch.from_numpy(values).reshape(into.shape))
         return True

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fakepg._compat import internals
+from fakepg._device import switch
 from fakepg._launch import Job, Launcher, Process, Script, Template
 from fakepg._model import Packed, PlanError, RankPlan
 from fakepg._plan.cluster import Cluster
@@ -15,7 +16,7 @@ from fakepg._plan.relay import Key
 
 MOST_STAGES = 64
 _ENTRY = "fakepg._plan.rank"  # It is slow to import, and only the template needs it.
-PRELOAD = (*internals.HEAVY_MODULES, _ENTRY)
+PRELOAD = (*internals.HEAVY_MODULES, switch.PRELOAD, _ENTRY)
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from torch.optim import optimizer as optimizers
 
 from fakepg._compat import dispatcher, internals
 from fakepg._launch import Stop
-from fakepg._plan.calls import blocks_of
 from fakepg._plan.dispatch import Accounting
 from fakepg._plan.memory import GRADIENTS, PARAMETERS, STATE
+from fakepg._plan.storage import blocks_of
 
 _MOST_PARTS = 4096  # Of one step. Past that, the script is taken to do nothing but step.
 
@@ -59,15 +59,14 @@ class Training:
         self._accounting.module = self._stack[-1] if self._stack else ""
 
     def _claim(self, module: nn.Module) -> None:
-        """A module that runs is on the GPU, also if FSDP would have moved it there."""
+        """Name the memory of a module's own tensors."""
         name = self._names[module]
         for tensor in dispatcher.own_tensors(module):
             with dispatcher.no_function_modes():
                 local = dispatcher.local_part(tensor)
                 if not (local.is_meta or is_lazy(local)) and local.layout is torch.strided:
-                    self._accounting.tracked(local)  # A small one on the host has no block yet.
+                    self._accounting.tracked(local)  # `torch.tensor` makes one with no block.
             for block in blocks_of(tensor):
-                block.move_to(self._accounting.gpu)
                 if block.tag.kind != PARAMETERS:
                     block.tag.mark(PARAMETERS, name)
                     if tensor.requires_grad and tensor.is_leaf:

@@ -15,6 +15,10 @@ _MOST_PENDING = 256
 _POINT_TO_POINT = (KINDS.index("send"), KINDS.index("recv"))
 
 
+def creation(group: Group, rank: int) -> Op:
+    return Op(kind=NEW_GROUP, rank=rank, group=group, stack=sites.current().stack)
+
+
 class CallLog(listeners.Listener):
     def __init__(self, engine: Any) -> None:
         self.creations: collections.deque[Op] = collections.deque(maxlen=64)
@@ -37,11 +41,9 @@ class CallLog(listeners.Listener):
         if not number % _RECENT:
             self._prune(number - _RECENT)
 
-    def add_creation(self, group: Group, rank: int) -> int:
-        """Returns the number under which this call of `new_group` is pending."""
-        op = Op(kind=NEW_GROUP, rank=rank, group=group, stack=sites.current().stack)
-        self.creations.append(op)
-        self._calls[number := next(listeners.numbers)] = op
+    def number_creation(self, group: Group, rank: int) -> int:
+        """The number under which this call of `new_group` is pending."""
+        self._calls[number := next(listeners.numbers)] = creation(group, rank)
         return number
 
     def start_over(self) -> None:
@@ -66,7 +68,7 @@ class CallLog(listeners.Listener):
         """In the order made. Of very many, the first ones and those that hold the rank up."""
         found: list[Pending] = []
         for index, (number, *fields) in enumerate(self._engine.pending()):
-            status, waited = fields[0], fields[-2]
+            status, waited = fields[0], fields[-3]
             matters = status == "disputed" or (waited and len(found) < 2 * _MOST_PENDING)
             if (index < _MOST_PENDING or matters) and (call := self._calls.get(number)):
                 op = call if isinstance(call, Op) else call.op()
@@ -81,5 +83,5 @@ class CallLog(listeners.Listener):
                 steps = tuple(map(numbers.__getitem__, history))
                 stacks = tuple(site.stack for site in numbers)
                 forgotten = self._forgotten[group]
-                found.append(History(listeners.group_of(group), forgotten, steps, stacks))
+                found.append(History(*listeners.backend_of(group), forgotten, steps, stacks))
             return found

@@ -20,6 +20,7 @@ from fakepg._compat import c10d
 from fakepg._compat.patching import Patch, applied, by
 from fakepg._launch import Job, Peers
 from fakepg._model import Group
+from fakepg._world import call_log
 from fakepg._world.agent import Agent
 from fakepg._world.snapshot import INIT
 from fakepg._world.spec import WorldSpec
@@ -86,7 +87,7 @@ class WorldPeers(Peers):
         self._agent.log.start_over()
 
     def of_group(
-        self, name: str, ranks: Sequence[int], rank: int, *, is_default: bool, nccl_rules: bool
+        self, name: str, ranks: Sequence[int], rank: int, rules: groups.Rules, *, is_default: bool
     ) -> Any:
         self._engine.desertion_in_future = False  # A rank that makes a group has recovered.
         # torch names groups by counting calls of new_group, and real backends meet by that name.
@@ -95,11 +96,15 @@ class WorldPeers(Peers):
         self._made[identity] += 1
         channel = int.from_bytes(_digest(identity, self._made[identity]), "little")
         inject = self._inject if self._faults else None
-        peers = groups.native_core().WorldPeers(self._engine, channel, members, rank, inject)
+        made = (Group(name, "", None, tuple(ranks)), ranks[rank])
+        number = functools.partial(self._agent.log.number_creation, *made)
+        peers = groups.native_core().WorldPeers(
+            self._engine, channel, members, rank, inject, number
+        )
         if not is_default:
-            number = self._agent.log.add_creation(Group(name, "", None, tuple(ranks)), ranks[rank])
-            if not nccl_rules:  # NCCL connects at the first call.
-                peers.meet(number)
+            self._agent.log.creations.append(call_log.creation(*made))
+            if not rules.nccl:  # NCCL meets when it makes a communicator.
+                peers.meet()
         return peers
 
     def _inject(self, kind: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from fakepg._backend import groups
 from fakepg._backend.listeners import Recorder
-from fakepg._device import emulation
+from fakepg._device import switch
 from fakepg._launch import Link, Outcome, pickling, raised, run_rank, script
 from fakepg._model import DesertionError
 from fakepg._world import debugger
@@ -32,8 +32,9 @@ def main(spec: WorldSpec, number: int, link: Link, table: int) -> None:
     sys.breakpointhook = debugger.hook(agent)
 
     peers = WorldPeers(spec, number, engine, agent)
-    device = emulation.chosen(spec.cuda, announce=number == 0)
+    device = spec.device.running(announce=number == 0)
     outcome = run_rank(spec.job, peers, device, filter(None, (agent.log, recorder)))
+    switch.ignore_races()  # The results are taken as they stand.
     try:
         result = _pickled(outcome.returned)
     except TypeError as unpicklable:

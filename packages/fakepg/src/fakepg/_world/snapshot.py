@@ -27,6 +27,12 @@ class Pending:
     waited: bool
     watched: bool
     """Whether it has a future."""
+    connects: bool
+    """Whether it is still making its NCCL communicator, which blocks the host."""
+
+    @property
+    def is_nccl(self) -> bool:
+        return bool(self.lane or self.connects)
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,8 @@ class History:
     """Where a rank's latest collectives on one group were made."""
 
     group: Group
+    is_nccl: bool
+    """A group may have a backend of each kind, whose calls never meet."""
     forgotten: int
     """How many came before these."""
     steps: tuple[int, ...]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from fakepg._compat import internals, versions
+from fakepg._device.switch import PRELOAD, Device
 from fakepg._launch import pickling, raised, template
 from fakepg._launch.job import Job, Semantics
 from fakepg._world import rank, supervisor
@@ -27,12 +28,14 @@ def spawn(
     shuffle: int | None = None,
     timeout: float | None = None,
     cuda: bool = False,
+    ignore: Sequence[str] = (),
 ) -> list[Result]:
     """Call `fn(*args, **kwargs)` on every rank of a world, and return the results by rank.
 
     The default group is ready inside `fn`. It follows gloo's rules, unless `semantics` is "nccl" or
     `fn` makes a group that asks for NCCL. A rank that was killed on purpose gives None. With
-    `cuda`, code for GPUs runs on the CPU if there is no GPU.
+    `cuda` and no real GPU, each rank sees a virtual GPU for each rank. CUDA tensors then follow
+    NCCL's rules, and reach the caller as host tensors. `ignore=["stream-race"]` waives races.
 
     A rank's exception is raised here with its own type and traceback, and its rank as `.rank`. A
     fault raises a `WorldError`, as does running for more than `timeout` seconds.
@@ -42,9 +45,9 @@ def spawn(
     if not isinstance(args, tuple | list):
         raise TypeError(f"expected args to be a tuple, got a {type(args).__name__}. Pass (value,)")
     body = functools.partial(fn, *args, **(kwargs or {}))
-    device = "emulate" if cuda and not internals.has_gpu() else "off"
+    device = Device("emulate" if cuda and not internals.has_gpu() else "off", ignore)
     settings: dict[str, Any] = {"faults": tuple(faults), "shuffle": shuffle, "timeout": timeout}
-    return run_function(body, world_size, semantics, cuda=device, **settings)
+    return run_function(body, world_size, semantics, device=device, **settings)
 
 
 @versions.noted_on_errors()
@@ -68,7 +71,7 @@ def run_function(
     spec = WorldSpec(
         job=Job(pickled, world_size, world_size, semantics), provides_group=True, **settings
     )
-    preload = [rank.__name__, *internals.HEAVY_MODULES, *({"pytest"} & sys.modules.keys())]
+    preload = [rank.__name__, *internals.HEAVY_MODULES, PRELOAD, *({"pytest"} & sys.modules.keys())]
     try:
         with template.borrowed(preload) as borrowed:
             results = supervisor.run(spec, borrowed)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from fakepg._device.switch import Device
 from fakepg._launch import Job
 
 
@@ -39,7 +40,7 @@ class WorldSpec:
     faults: Sequence[Fault] = ()
     shuffle: int | None = None
     timeout: float | None = None
-    cuda: Literal["auto", "emulate", "off"] = "off"
+    device: Device = field(default_factory=Device)
     records: bool = False
     shown_ranks: frozenset[int] | None = None
     real_backend: tuple[str, str] | None = None

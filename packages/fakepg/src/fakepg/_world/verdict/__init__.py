@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from fakepg._launch.raised import Raised
-from fakepg._model import DeadlockError, DesertionError, MismatchError, Op, WorldError
+from fakepg._model import DeadlockError, DesertionError, MismatchError, Op, WorldError, text
 from fakepg._world.snapshot import NEW_GROUP, Pending, Thread
 from fakepg._world.verdict import advice, fields, layout, parting
 from fakepg._world.verdict.parting import Parting
@@ -33,15 +33,18 @@ def mismatch(views: Views) -> MismatchError | None:
 
     ops = {rank: call.op for rank, call in met}
     first = met[0][1]
-    group, field = first.op.group, fields.differing_field(dict(enumerate(c.op for _, c in met)))
+    group, field = (
+        first.op.group,
+        fields.differing_field(dict(enumerate(c.op for _, c in met)), first.is_nccl),
+    )
     entries = {r: layout.call(op, False, fields.detail(op, field)) for r, op in ops.items()}
     if first.op.kind in ("send", "recv"):
         number, parted = None, None
         headline = f"a send and its receive disagree on the {field}, on {layout.name(group)}"
-        closing = advice.BY_FIELD["tag"] if field == "tag" else advice.SAME_BUFFER
+        closing = advice.BY_FIELD[field] if field in ("tag", "layout") else advice.SAME_BUFFER
     else:
         number = first.turn
-        parted = parting.find(views, group, number)
+        parted = parting.find(views, first, number)
         headline = (
             f"ranks disagree on the {field} of call {number} of {layout.name(group)} "
             f"({group.size} ranks)"
@@ -63,14 +66,14 @@ def mismatch(views: Views) -> MismatchError | None:
 def _desertion(views: Views) -> DesertionError | None:
     ended = {view.rank for view in views if view.ended}
     deserters: set[int] = set()
-    op: Op | None = None
+    first_call: Pending | None = None
     for view in views:
         for call in view.blockers:
             gone = ended.intersection(call.needs)
             any_will_do = call.op.kind == "recv" and len(gone) < len(call.needs)
             if gone and not any_will_do and (call.status == "gathering" or view.at_rest):
                 deserters |= gone
-                op = op or call.op
+                first_call = first_call or call
         if view.in_init and view.at_rest:
             deserters |= {rank for rank in ended if not views[rank].on_purpose}
     if not deserters:
@@ -84,7 +87,8 @@ def _desertion(views: Views) -> DesertionError | None:
     headline += "them" if len(deserters) > 1 else "it"
 
     known = advice.about_waits(views)
-    parted = None if known else _parting_at(views, op)
+    parted = None if known else _parting_at(views, first_call)
+    op = first_call.op if first_call else None
     closing = known
     if op and op.phase == "backward" and not known:
         closing = advice.UNEVEN_INPUTS
@@ -101,8 +105,8 @@ def _deadlock(views: Views) -> DeadlockError | None:
         return None  # They wait for something else, such as a signal.
     ring = _find_cycle(views)
     known = advice.about_waits(views)
-    ops = [call.op for view in views for call in view.blockers]
-    parted = _parting_at(views, next((op for op in ops if _is_collective(op)), None))
+    calls = [call for view in views for call in view.blockers]
+    parted = _parting_at(views, next((call for call in calls if _is_collective(call.op)), None))
     if parted and not parted.before_the_fault:
         parted = None
     closing = known or (advice.about_cycle(views, ring) if ring else advice.OWN_THREADS)
@@ -120,14 +124,14 @@ def crash(views: Views, rank: int, exit_status: int) -> DesertionError:
     closing = "Its own output, above, may say why."
     if exit_status == -9:
         closing = "If nobody killed it on purpose, the machine probably ran out of memory."
-    report = layout.report(f"rank {rank} {views[rank].ending()}", _activities(views), closing)
+    report = text.report(f"rank {rank} {views[rank].ending()}", _activities(views), closing)
     return DesertionError(report, deserters=(rank,), exit_status=exit_status, **_common(views))
 
 
 def uncaught_kill(
     views: Views, killed: Collection[int], rank: int, raised: Raised
 ) -> DesertionError:
-    report = layout.report(
+    report = text.report(
         f"{layout.ranks(killed)} was killed on purpose, and rank {rank} did not catch the error",
         layout.rows({each: layout.activity(views[each]) for each in killed}, len(views)),
         raised.text.splitlines(),
@@ -138,14 +142,14 @@ def uncaught_kill(
 
 def timeout(views: Views, seconds: float) -> WorldError:
     headline = f"the world was still running after its timeout of {seconds:g} s"
-    return WorldError(layout.report(headline, layout.stacks(views)), **_common(views))
+    return WorldError(text.report(headline, layout.stacks(views)), **_common(views))
 
 
 def suspicion(views: Views, wakeful: Mapping[int, Sequence[Thread]]) -> str:
     rank = min(wakeful)
     thread = wakeful[rank][0]
     where = f" at {thread.stack[0]}" if thread.stack else ""
-    return layout.report(
+    return text.report(
         f"this may be a deadlock. Every rank waits, but on rank {rank} the thread {thread.name!r}"
         f"{where} sleeps or reads, and could yet make a call:",
         _activities(views),
@@ -160,15 +164,15 @@ def _is_collective(op: Op) -> bool:
     return op.kind not in ("send", "recv", NEW_GROUP)
 
 
-def _parting_at(views: Views, op: Op | None) -> Parting | None:
-    return parting.find(views, op.group if op and _is_collective(op) else None, None)
+def _parting_at(views: Views, call: Pending | None) -> Parting | None:
+    return parting.find(views, call if call and _is_collective(call.op) else None, None)
 
 
 def _report(
     opening: Sequence[Sequence[str]], views: Views, parted: Parting | None, *closing: str | None
 ) -> str:
     history = advice.about_parting(parted, len(views)) if parted else ()
-    return layout.report(*opening, advice.about_exceptions(views), *history, *closing)
+    return text.report(*opening, advice.about_exceptions(views), *history, *closing)
 
 
 def _common(views: Views, parted: Parting | None = None) -> dict[str, Any]:

@@ -16,6 +16,16 @@ UNEVEN_INPUTS = (
     "If some ranks have fewer batches, give all the same number, or under DDP wrap the loop in "
     "`with model.join():`."
 )
+FIRST_USE = (
+    "The first send or receive between two ranks makes their NCCL communicator, and blocks until "
+    "the other rank has come, even if it is async. Let the two make their first call to each other "
+    "before any to a third, or put the calls in one batch_isend_irecv."
+)
+FIRST_BATCH = (
+    "A group's first call makes its NCCL communicator, which needs every member. If that call is "
+    "batch_isend_irecv, all must take part. Call barrier on the group first, or pass device_id to "
+    "init_process_group."
+)
 OWN_THREADS = "A rank that others need waits on a lock, an event or a thread that nothing releases."
 
 BY_FIELD = {
@@ -33,6 +43,10 @@ BY_FIELD = {
     "tag": (
         "On NCCL, tags are ignored: sends and receives pair up in the order that they are made. "
         "Make the receives in the order of the sends."
+    ),
+    "layout": (
+        "NCCL pairs elements by their place in memory, and these tensors have different strides, "
+        "so the values would arrive scrambled. Pass contiguous tensors."
     ),
     "kind": f"{SAME_CALLS}.",
 }
@@ -78,15 +92,19 @@ def about_waits(views: Sequence[RankView]) -> str | None:
 
     for view, call in blockers:
         op = call.op
-        if op.kind not in ("send", "recv") or len(call.needs) != 1:
+        if op.kind not in ("send", "recv") or not (len(call.needs) == 1 or call.connects):
             continue
         partners = [
             each
-            for each in views[call.needs[0]].pending
+            for each in views[call.needs[0] if op.peer is None else op.peer].pending
             if {each.op.kind, op.kind} == {"send", "recv"}
             and each.op.peer in (op.rank, None)
             and each.op.group.name == op.group.name
         ]
+        if call.connects and not (
+            partners and partners[0].connects and partners[0].channel != call.channel
+        ):
+            return FIRST_BATCH if list(call.needs) != [op.peer] else FIRST_USE
         if any(each.channel != call.channel for each in partners):
             return (
                 "On NCCL, a call inside batch_isend_irecv never meets one outside it, since they "

@@ -23,11 +23,14 @@ _FIELDS: dict[str, Callable[[Op], object]] = {
 }
 
 
-def differing_field(ops: Mapping[int, Op]) -> str:
+def differing_field(ops: Mapping[int, Op], is_nccl: bool) -> str:
     for field, read in _FIELDS.items():
         if len(set(map(read, ops.values()))) > 1:
             return field
-    return "splits" if next(iter(ops.values())).kind == "all_to_all" else "size"
+    kind = next(iter(ops.values())).kind
+    if is_nccl and kind in ("send", "recv", "broadcast", "all_reduce", "reduce"):
+        return "layout"
+    return "splits" if kind == "all_to_all" else "size"
 
 
 def detail(op: Op, field: str) -> str:

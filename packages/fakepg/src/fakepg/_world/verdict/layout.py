@@ -2,7 +2,6 @@
 
 import dataclasses
 import linecache
-import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
 from fakepg._model import Frame, Group, Op, describe_ranks, text
@@ -21,17 +20,8 @@ class Entry:
     phase: str | None = None
     peer: int | None = None
     """Stands for the `@` in `doing`."""
-
-
-def report(*parts: str | Sequence[str] | None) -> str:
-    """A headline, then paragraphs and blocks of lines."""
-    return "\n\n".join(
-        textwrap.fill(text.plain(part, 2000), 100, break_on_hyphens=False)
-        if isinstance(part, str)
-        else "\n".join(part)
-        for part in parts
-        if part
-    )
+    waited_at: Frame | None = None
+    """Where the host blocks, if it ran on past the call."""
 
 
 def ranks(numbers: Iterable[int]) -> str:
@@ -69,7 +59,11 @@ def call(op: Op, with_group: bool, detail: str = "") -> Entry:
 def activity(view: RankView) -> Entry:
     state = view.state()
     if state.op:
-        return call(state.op, with_group=True)
+        here = next(iter(view.main_stack), None)
+        ran_on = view.blockers[0].lane and here and here not in state.op.stack
+        return dataclasses.replace(
+            call(state.op, with_group=True), waited_at=here if ran_on else None
+        )
     if view.ended:
         return Entry(view.ending(), state.stack)
     if view.in_init:
@@ -100,6 +94,8 @@ def rows(entries: Mapping[int, Entry], world_size: int) -> list[str]:
         cells.append([ranks(numbers), doing, text.place(source, entry.phase), code(source)])
         if caller := distinguishing_caller(entry.stack, [other.stack for other, _ in shown]):
             cells.append(["", "  called from", str(caller), code(caller)])
+        if entry.waited_at:
+            cells.append(["", "  waited for at", str(entry.waited_at), code(entry.waited_at)])
     lines = ["  " + line for line in text.columns(cells)]
     if hidden := len(entries) - sum(len(numbers) for _, numbers in shown):
         lines.append(f"  and {hidden} more ranks, in {len(alike) - len(shown)} other ways")

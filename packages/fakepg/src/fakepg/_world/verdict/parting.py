@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fakepg._backend.sites import MOST_FRAMES
 from fakepg._model import Group
-from fakepg._world.snapshot import History, Stack
+from fakepg._world.snapshot import History, Pending, Stack
 from fakepg._world.verdict.rank_view import RankView
 
 
@@ -22,16 +22,18 @@ class Parting:
     before_the_fault: bool
 
 
-def find(views: Sequence[RankView], group: Group | None, call: int | None) -> Parting | None:
+def find(views: Sequence[RankView], fault: Pending | None, call: int | None) -> Parting | None:
     """Look on the fault's group, whose disputed `call` may be known, and then on the others."""
-    groups: dict[tuple[str, tuple[int, ...]], dict[int, History]] = collections.defaultdict(dict)
+    groups: dict[object, dict[int, History]] = collections.defaultdict(dict)
     for view in views:
         for history in view.snapshot.histories if view.snapshot else ():
-            groups[history.group.name, history.group.ranks][view.rank] = history
+            groups[history.group.name, history.group.ranks, history.is_nccl][view.rank] = history
 
     own = None
-    if group and (histories := groups.pop((group.name, group.ranks), None)):
-        own = _on_group(histories, group, call)
+    if fault and (
+        histories := groups.pop((fault.op.group.name, fault.op.group.ranks, fault.is_nccl), None)
+    ):
+        own = _on_group(histories, fault.op.group, call)
         if own and own.before_the_fault:
             return own
     for histories in groups.values():

@@ -39,13 +39,13 @@ class RankView:
 
     @functools.cached_property
     def blockers(self) -> list[Pending]:
-        """Those calls, or the ones ahead of them on an NCCL communicator."""
+        """Those calls, or the ones ahead of them on an NCCL communicator or a stream."""
         found = []
         for call in self.awaited:
             lane = self.pending if call.status == "unposted" and call.lane else []
             ahead = [each for each in lane if each.lane == call.lane and each.status != "unposted"]
             found += [each for each in ahead or [call] if each not in found]
-        return found
+        return [each for each in found if each.status != "unposted"] or found
 
     @property
     def store_wait(self) -> StoreWait | None:

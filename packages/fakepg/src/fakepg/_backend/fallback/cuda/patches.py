@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from fakepg._backend.groups import native_core
+from fakepg._backend.fallback.cuda import attention, flex, gpu
+from fakepg._backend.fallback.cuda.mode import CPU, is_asked_by_torch, is_cuda, on_cpu
 from fakepg._compat import internals
+from fakepg._compat.flex import MODULE, replacement
 from fakepg._compat.patching import Patch, Replace, by, giving
-from fakepg._device import attention, flex, gpu
-from fakepg._device.mode import CPU, is_asked_by_torch, is_cuda, on_cpu
 
 NOTHING = giving(lambda: None)
 
@@ -68,15 +68,6 @@ def _set_device(device: Any) -> None:
     if index >= _count():
         raise RuntimeError(f"invalid device ordinal {index}: a node has {_count()} GPUs here")
     gpu.present.index = index
-
-
-def _synchronize() -> None:
-    if not torch.compiler.is_compiling() and (native := native_core()):
-        native.WorldPeers.synchronize_device()
-
-
-def _set_stream(stream: gpu.Stream) -> None:
-    gpu.present.streams.stack[-1] = stream
 
 
 class _Device(contextlib.nullcontext[None]):
@@ -184,7 +175,7 @@ PATCHES = [
     ),
     Patch("torch.cuda", "get_device_capability", _to_the_script(lambda: (9, 0)), _NO_DRIVER),
     Patch(_BOTH, "init ipc_collect set_per_process_memory_fraction", NOTHING, _NO_DRIVER),
-    Patch(_BOTH, "synchronize", giving(_synchronize), "It waits for NCCL's streams too"),
+    Patch(_BOTH, "synchronize", NOTHING, _NO_DRIVER),
     Patch("torch.cuda", "is_current_stream_capturing", giving(lambda: False), _NO_DRIVER),
     Patch(
         "torch.cuda",
@@ -197,10 +188,10 @@ PATCHES = [
     Patch("torch.cuda.profiler", "start stop", NOTHING, _NO_DRIVER),
     Patch("torch.cuda torch.cuda.streams", "Stream", by(gpu.Stream), _STREAMS),
     Patch("torch.cuda torch.cuda.streams", "Event", by(gpu.Event), _STREAMS),
-    Patch("torch.cuda", "stream", by(gpu.on_stream), _STREAMS),
-    Patch(_BOTH, "current_stream", giving(lambda: gpu.present.stream), _STREAMS),
-    Patch("torch.cuda", "default_stream", giving(lambda: gpu.present.main), _STREAMS),
-    Patch(_BOTH, "set_stream", by(_set_stream), _STREAMS),
+    Patch("torch.cuda", "stream", giving(contextlib.nullcontext), _STREAMS),
+    Patch(_BOTH, "current_stream", giving(gpu.Stream), _STREAMS),
+    Patch("torch.cuda", "default_stream", giving(gpu.Stream), _STREAMS),
+    Patch(_BOTH, "set_stream", NOTHING, _STREAMS),
     Patch("torch:Tensor", "record_stream", NOTHING, _STREAMS),
     Patch(
         _RANDOM,
@@ -256,7 +247,7 @@ PATCHES = [
         _QUERY,
     ),
     Patch(_MEMORY, "reset_accumulated_memory_stats", NOTHING, _QUERY),
-    Patch(_MEMORY, "empty_cache", giving(lambda: gpu.present.empty_cache()), _QUERY),
+    Patch(_MEMORY, "empty_cache", NOTHING, _QUERY),
     Patch("torch:autocast", "__init__", _autocast, "Autocast for cuda leaves CPU tensors alone"),
     Patch("torch.amp:GradScaler", "__init__", _grad_scaler, "It turns itself off without a GPU"),
     Patch(
@@ -321,9 +312,9 @@ PATCHES = [
     ),
     Patch(*internals.FSDP_MOVE, _copying, "FSDP frees the original of what it takes to the host"),
     Patch(
-        flex.MODULE,
+        MODULE,
         "flex_attention",
-        by(flex.replacement(flex.from_all_scores)),
+        by(replacement(flex.from_all_scores)),
         "On the CPU it has no backward",
     ),
     Patch("torch", "compile", flex.uncompiled, "It would tune kernels for a GPU"),

@@ -1,0 +1,172 @@
+#include "memory.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <map>
+
+namespace fakepg::device {
+namespace {
+
+using c10::CachingAllocator::Stat;
+
+struct Counts {
+  Stat tensors, bytes, reserved;
+};
+
+struct Memory {
+  Allocation* latest = nullptr;
+  std::array<Counts, kMostGpus> counts;
+  std::map<const std::byte*, c10::DataPtr> pinned;  // by the address at which each ends
+};
+
+Memory& memory = *new Memory;
+
+// CUDA's caching allocator counts in these units.
+size_t rounded(size_t bytes) { return (bytes + 511) / 512 * 512; }
+
+void release(void* context) {
+  const std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
+  const std::lock_guard lock(mutex);
+  (allocation->next ? allocation->next->previous : memory.latest) = allocation->previous;
+  if (allocation->previous) allocation->previous->next = allocation->next;
+  Counts& counts = memory.counts[allocation->gpu];
+  counts.tensors.decrease(allocation->bytes > 0);
+  counts.bytes.decrease(rounded(allocation->bytes));
+  allocation->history.end(allocation->bytes);
+}
+
+struct GpuAllocator final : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    const c10::DeviceIndex gpu = usable(cuda(-1));
+    return adopt({c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), true}, gpu);
+  }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+  bool initialized() override { return true; }
+
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
+    if (Allocation* allocation = allocationOf(data)) {
+      const std::lock_guard lock(mutex);
+      allocation->history.recordStream(numberOf(stream));
+    }
+  }
+
+  // Freed memory stays reserved until the cache is emptied. Fragmentation is the planner's job.
+  void emptyCache(c10::MempoolId_t) override {
+    const std::lock_guard lock(mutex);
+    for (auto& [_, bytes, reserved] : memory.counts) {
+      reserved.decrease(reserved.current - bytes.current);
+    }
+  }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex gpu) override {
+    const Counts& counts = memory.counts[usable(cuda(gpu))];
+    const std::lock_guard lock(mutex);
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocation[0] = stats.active[0] = counts.tensors;
+    stats.allocated_bytes[0] = stats.active_bytes[0] = stats.requested_bytes[0] = counts.bytes;
+    stats.reserved_bytes[0] = counts.reserved;
+    return stats;
+  }
+  void resetAccumulatedStats(c10::DeviceIndex gpu) override {
+    reset(gpu, &Stat::reset_accumulated);
+  }
+  void resetPeakStats(c10::DeviceIndex gpu) override { reset(gpu, &Stat::reset_peak); }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex gpu) override {
+    const size_t total = sysconf(_SC_PAGESIZE) * sysconf(_SC_PHYS_PAGES);
+    return {total - std::min<size_t>(total, getDeviceStats(gpu).reserved_bytes[0].current), total};
+  }
+
+  static void reset(c10::DeviceIndex gpu, void (Stat::*how)()) {
+    auto& [tensors, bytes, reserved] = memory.counts[usable(cuda(gpu))];
+    const std::lock_guard lock(mutex);
+    for (Stat* stat : {&tensors, &bytes, &reserved}) (stat->*how)();
+  }
+};
+
+struct PinnedAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    c10::DataPtr data = c10::GetCPUAllocator()->allocate(bytes);
+    if (bytes == 0) return data;
+    std::byte* const start = static_cast<std::byte*>(data.get());
+    const std::lock_guard lock(mutex);
+    memory.pinned.emplace(start + bytes, std::move(data));
+    return {start, start, &unpin, c10::kCPU};
+  }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+  static void unpin(void* start) {
+    std::unique_lock lock(mutex);
+    const auto freed = memory.pinned.extract(memory.pinned.upper_bound((std::byte*)start));
+    lock.unlock();
+  }
+};
+
+}  // namespace
+
+Allocation* allocationOf(const c10::DataPtr& data) {
+  return data.cast_context<Allocation>(&release);
+}
+
+c10::DataPtr adopt(c10::Storage host, c10::DeviceIndex gpu) {
+  const size_t bytes = host.nbytes();
+  void* const data = host.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get();
+  auto* const allocation = new Allocation{std::move(host), gpu, bytes};
+  const c10::Stream stream = currentStream(gpu);
+
+  const std::lock_guard lock(mutex);
+  allocation->previous = std::exchange(memory.latest, allocation);
+  if (allocation->previous) allocation->previous->next = allocation;
+  Counts& counts = memory.counts[gpu];
+  counts.tensors.increase(bytes > 0);
+  counts.bytes.increase(rounded(bytes));
+  counts.reserved.increase(std::max<int64_t>(counts.bytes.current - counts.reserved.current, 0));
+  allocation->history.begin(numberOf(stream), bytes);
+  return {data, allocation, &release, cuda(gpu)};
+}
+
+void resize(const c10::Storage& storage, size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  const c10::DeviceIndex gpu = usable(storage.device());
+  const c10::Storage host(c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), true);
+  if (const size_t kept = std::min(bytes, storage.nbytes())) {
+    synchronize(clockOf(currentStream(gpu)));
+    std::memcpy(host.mutable_data(), storage.data(), kept);
+  }
+  if (Allocation* old = allocationOf(storage.data_ptr())) {
+    const std::lock_guard lock(mutex);
+    old->history.dropStash();
+  }
+  storage.set_data_ptr(adopt(host, gpu));
+  storage.set_nbytes(bytes);
+}
+
+c10::Device deviceAt(const void* address) {
+  const std::lock_guard lock(mutex);
+  for (const Allocation* each = memory.latest; each; each = each->previous) {
+    if (uintptr_t(address) - uintptr_t(each->host.data()) < each->bytes) return cuda(each->gpu);
+  }
+  return cuda(currentGpu());
+}
+
+c10::DeviceAllocator* allocator() {
+  static auto* const instance = new GpuAllocator;
+  return instance;
+}
+
+c10::Allocator* pinnedAllocator() {
+  static auto* const instance = new PinnedAllocator;
+  return instance;
+}
+
+bool isPinned(const void* address) {
+  const std::lock_guard lock(mutex);
+  const auto found = memory.pinned.upper_bound(static_cast<const std::byte*>(address));
+  return found != memory.pinned.end() && found->second.get() <= address;
+}
+
+}  // namespace fakepg::device

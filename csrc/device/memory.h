@@ -1,0 +1,37 @@
+// The memory of the virtual GPU. Each storage on it has a twin on the host, which owns the bytes.
+#pragma once
+
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/Storage.h>
+
+#include "races.h"
+
+namespace fakepg::device {
+
+// The context of a DataPtr on the GPU.
+struct Allocation {
+  const c10::Storage host;
+  const c10::DeviceIndex gpu;
+  const size_t bytes;
+
+  // Guarded by the mutex.
+  History history = {};
+  Allocation* previous = nullptr;
+  Allocation* next = nullptr;
+};
+
+// Null for memory that the GPU's allocator did not give, such as a planned tensor's.
+Allocation* allocationOf(const c10::DataPtr& data);
+
+// Gives the bytes of a host storage to a GPU, as an allocation on its current stream.
+c10::DataPtr adopt(c10::Storage host, c10::DeviceIndex gpu);
+
+void resize(const c10::Storage& storage, size_t bytes);
+// The GPU whose memory holds this address.
+c10::Device deviceAt(const void* address);
+
+c10::DeviceAllocator* allocator();
+c10::Allocator* pinnedAllocator();
+bool isPinned(const void* address);
+
+}  // namespace fakepg::device

@@ -1,0 +1,10 @@
+// The virtual GPU.
+#include "../device/driver.cpp"
+#include "../device/generator.cpp"
+#include "../device/gpus.cpp"
+#include "../device/kernels.cpp"
+#include "../device/memory.cpp"
+#include "../device/placement.cpp"
+#include "../device/races.cpp"
+#include "../device/streams.cpp"
+#include "../device/twins.cpp"

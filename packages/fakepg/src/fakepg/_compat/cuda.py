@@ -1,0 +1,54 @@
+"""The private names of torch that its CUDA builds bind to the driver, and its table of kernels."""
+
+import functools
+import importlib.resources
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+attention_order: Callable[[], list[int]] = torch._C._get_sdp_priority_order
+
+
+def native_functions() -> str:
+    table = importlib.resources.files("torchgen") / "packaged/ATen/native/native_functions.yaml"
+    return table.read_text("utf-8")
+
+
+def schema_of(name: str, overload: str) -> str:
+    return str(torch._C._get_schema(f"aten::{name}", overload)).removeprefix("aten::")
+
+
+@functools.cache
+def aten(name: str) -> Any:
+    return getattr(torch.ops.aten, name).default
+
+
+def untraced(function: Function) -> Function:
+    """For Python that the core calls. Neither dynamo nor a function mode is to see it."""
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        before = set_eval_frame(None)
+        try:
+            with torch._C.DisableTorchFunction():
+                return function(*args, **kwargs)
+        finally:
+            set_eval_frame(before)
+
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(call.__code__, skip)
+    return call  # type: ignore[return-value]
+
+
+def reduce_to_host(storage: Any) -> Any:
+    """How to pickle a storage so that it loads on the host."""
+    if isinstance(storage, torch.TypedStorage):
+        host = storage._untyped_storage.cpu()
+        return torch.TypedStorage(
+            wrap_storage=host, dtype=storage.dtype, _internal=True
+        ).__reduce__()
+    return storage.cpu().__reduce__()

@@ -1,0 +1,258 @@
+"""What stands for CUDA's driver and for NCCL, where torch's Python calls them."""
+
+import collections
+from collections.abc import Callable
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+
+from fakepg._compat import c10d
+from fakepg._compat.patching import Patch, by, giving
+
+_C = torch._C
+_NCCL_VERSION = 2 << 32 | 28 << 16 | 9
+_NOTHING = giving(lambda: None)
+_NO_DRIVER = "There is no driver"
+
+
+class Properties(SimpleNamespace):
+    """Those of an H100, apart from its name and its memory."""
+
+    major, minor, multi_processor_count, warp_size = 9, 0, 132, 32
+    max_threads_per_multi_processor, max_threads_per_block = 2048, 1024
+    regs_per_multiprocessor, L2_cache_size = 2**16, 50 * 2**20
+    shared_memory_per_block, shared_memory_per_block_optin = 48 * 2**10, 227 * 2**10
+    shared_memory_per_multiprocessor = 228 * 2**10
+    is_integrated = is_multi_gpu_board = pci_domain_id = pci_device_id = 0
+    gcnArchName = ""
+
+
+class Memory:
+    """A GPU's memory, as a script can ask about it and resize it. A plan has its own."""
+
+    name = "virtual GPU (fakepg)"
+
+    stats: Callable[[int], Any] = staticmethod(_C._accelerator_getDeviceStats)
+    free_and_total: Callable[[int], Any] = staticmethod(_C._accelerator_getMemoryInfo)
+    reset_peaks: Callable[[int], Any] = staticmethod(_C._accelerator_resetPeakStats)
+    empty_cache: Callable[[], Any] = staticmethod(_C._accelerator_emptyCache)
+
+    def resize(self, real: Any, storage: torch.UntypedStorage, size: int, /) -> object:
+        return real(storage, size)
+
+
+class _Runtime(SimpleNamespace):
+    cudaError = SimpleNamespace(success=0)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith(("cudaProfiler", "cudaHost")):
+            raise AttributeError(f"fakepg's virtual GPU has no {name}")
+        return lambda *args: 0
+
+
+class ProcessGroupNCCL:
+    """A CPU build has no such class. Only its options have a use here."""
+
+    NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
+
+    class NCCLConfig(SimpleNamespace):
+        blocking = cga_cluster_size = min_ctas = max_ctas = split_share = cta_policy = -(2**31)
+        net_name = None
+
+    class Options(_C._distributed_c10d.Backend.Options):
+        def __init__(self, is_high_priority_stream: bool = False) -> None:
+            super().__init__("nccl", timedelta(minutes=10))
+            self.is_high_priority_stream = is_high_priority_stream
+            self.config, self.split_from, self.split_color = ProcessGroupNCCL.NCCLConfig(), None, 0
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise NotImplementedError(
+            "fakepg makes NCCL's groups itself. Call init_process_group or new_group"
+        )
+
+
+def _no_graphs(*args: object, **kwargs: object) -> NoReturn:
+    raise NotImplementedError(
+        "CUDA graphs need a GPU, and this one is fakepg's virtual GPU. Turn them off for this run"
+    )
+
+
+def _identity(stream: torch.Stream) -> tuple[int, int, int]:
+    return stream.stream_id, stream.device_index, stream.device_type
+
+
+def _exchange_device(index: int) -> int:
+    if index < 0:
+        return -1
+    torch.cuda.init()
+    return _C._accelerator_exchangeDevice(index)
+
+
+def _legacy_type(real: Any) -> type:
+    """A CPU build refuses to call `torch.cuda.FloatTensor` and its kin."""
+    on_host = getattr(torch, real.__name__)
+
+    class Legacy(type):
+        def __call__(cls, *args: Any, device: Any = None) -> Any:
+            if args and isinstance(args[0], torch.Tensor):
+                return args[0].to(device or "cuda", real.dtype)
+            return on_host(*args).cuda(device)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, real)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(real, name)
+
+    return Legacy(real.__name__, (), {"__module__": "torch.cuda"})
+
+
+def patches(core: Any, memory: Memory) -> list[Patch]:
+    """`core` is the C++ core's `device`."""
+
+    def index_of(gpu: int | None) -> int:
+        return int(core.current() if gpu is None or gpu < 0 else gpu)
+
+    def properties(gpu: int) -> Properties:
+        total = memory.free_and_total(gpu)[1]
+        return Properties(name=memory.name, total_memory=total, pci_bus_id=gpu, uuid=f"GPU-{gpu}")
+
+    def initialise() -> None:
+        core.initialise()
+        generators = tuple(map(core.default_generator, range(core.count())))
+        vars(torch.cuda)["default_generators"] = generators
+
+    def stream(stream_id: int, device_index: int, device_type: int) -> None:
+        _C._accelerator_setStream(torch.Stream(stream_id, device_index, device_type))
+
+    def current_stream(gpu: int) -> tuple[int, int, int]:
+        return _identity(_C._accelerator_getStream(index_of(gpu)))
+
+    def resize(real: Any) -> Any:
+        def resize_(storage: torch.UntypedStorage, size: int) -> Any:
+            if storage.device.type != "cuda":
+                return real(storage, size)
+            memory.resize(core.resize, storage, size)
+            return storage
+
+        return resize_
+
+    def new_storage(real: Any) -> Any:
+        def new(kind: Any, *args: Any, **kwargs: Any) -> Any:
+            device = kwargs.get("device")
+            if device is None or torch.device(device).type != "cuda":
+                return real(kind, *args, **kwargs)
+            with torch.cuda.device(device):
+                if not args or isinstance(args[0], int):
+                    return core.storage(args[0] if args else 0)
+                return real(kind, *args).cuda()
+
+        return staticmethod(new)
+
+    bindings = {
+        "_cuda_init": initialise,
+        "_cuda_getDeviceCount": core.count,
+        "_cuda_getDevice": core.current,
+        "_cuda_setDevice": _C._accelerator_setDeviceIndex,
+        "_cuda_synchronize": lambda: _C._accelerator_synchronizeDevice(core.current()),
+        "_cuda_getCurrentStream": current_stream,
+        "_cuda_getCurrentRawStream": lambda gpu: current_stream(gpu)[0],
+        "_cuda_getDefaultStream": lambda gpu: (0, *current_stream(gpu)[1:]),
+        "_cuda_setStream": stream,
+        "_cuda_getArchFlags": lambda: "sm_90",
+        "_cuda_canDeviceAccessPeer": lambda gpu, peer: gpu != peer,
+        "_cuda_memoryStats _accelerator_getDeviceStats": memory.stats,
+        "_cuda_resetPeakMemoryStats _accelerator_resetPeakStats": memory.reset_peaks,
+        "_cuda_emptyCache _accelerator_emptyCache": memory.empty_cache,
+        "_accelerator_getMemoryInfo": memory.free_and_total,
+        "_cuda_resetAccumulatedMemoryStats": _C._accelerator_resetAccumulatedStats,
+        "_cuda_hostMemoryStats": dict,
+        "_cuda_memorySnapshot": lambda *_: collections.defaultdict(list),
+        "_cuda_getAllocatorBackend": lambda: "native",
+        "_cuda_getMemoryFraction": lambda gpu: 1.0,
+        "_cuda_get_sync_debug_mode": lambda: 0,
+        "_cuda_CUDAAllocator_AllocatorState": object,
+        "_is_flash_attention_available": lambda: True,
+        "_nccl_version": lambda: _NCCL_VERSION,
+        "_nccl_version_suffix": lambda: b"",
+        "_cuda_sleep _cuda_ipc_collect _cuda_setMemoryFraction _cuda_set_sync_debug_mode "
+        "_cuda_record_memory_history _cuda_record_memory_history_legacy _host_emptyCache "
+        "_cuda_clearCublasWorkspaces _cuda_attach_out_of_memory_observer "
+        "_accelerator_emptyHostCache _set_cached_tensors_enabled": lambda *args, **kwargs: None,
+    }
+    in_python = {
+        "_exchange_device": _exchange_device,
+        "_maybe_exchange_device": lambda gpu: _exchange_device(gpu),  # dynamo needs two functions.
+        "_is_in_bad_fork": core.is_in_bad_fork,
+        "_get_device_properties": properties,
+        "_device_count_nvml": lambda: -1,
+        "_cached_device_count": None,
+        "_cudart": _Runtime(cudaMemGetInfo=memory.free_and_total),
+        "utilization memory_usage temperature power_draw clock_rate": lambda device=None: 0,
+    }
+    nccl = getattr(torch.distributed, "ProcessGroupNCCL", ProcessGroupNCCL)
+    built = "A CPU build says that it has none"
+    found = [
+        *(
+            Patch("torch:_C", names, by(f), _NO_DRIVER, creates=True)
+            for names, f in bindings.items()
+        ),
+        *(
+            Patch("torch.cuda", names, by(f), _NO_DRIVER, creates=True)
+            for names, f in in_python.items()
+        ),
+        Patch("torch:_C", "_has_cuda", by(True), built),
+        Patch("torch.version", "cuda", lambda real: real or "13.0", built),
+        Patch(
+            c10d.MODULES + " torch._C._distributed_c10d",
+            "ProcessGroupNCCL",
+            by(nccl),
+            built,
+            creates=True,
+        ),
+        Patch(c10d.c10d.__name__, "_NCCL_AVAILABLE", by(True), built),
+        Patch(c10d.c10d.__name__, "default_pg_nccl_timeout", by(timedelta(minutes=10)), built),
+        Patch("torch.cuda.nvtx", "_nvtx", by(_Nvtx()), _NO_DRIVER),
+        Patch("torch.backends.cudnn", "is_acceptable", giving(lambda: False), "There is no cuDNN"),
+        Patch(
+            "torch.cuda.graphs", "_cuda_isCurrentStreamCapturing", giving(lambda: False), _NO_DRIVER
+        ),
+        Patch("torch.cuda.graphs", "_graph_pool_handle", by(_no_graphs), _NO_DRIVER),
+        Patch("torch.cuda:CUDAGraph", "__new__", by(_no_graphs), _NO_DRIVER),
+        Patch("torch:UntypedStorage", "resize_", resize, "It goes past the dispatcher"),
+        Patch("torch:UntypedStorage", "__new__", new_storage, "The same"),
+    ]
+    legacy = (
+        "FloatTensor DoubleTensor HalfTensor BFloat16Tensor LongTensor IntTensor ShortTensor "
+        "CharTensor ByteTensor BoolTensor"
+    )
+    return found + [Patch("torch.cuda", legacy, _legacy_type, built)] * (not _C._has_cuda)
+
+
+class _Nvtx:
+    def __getattr__(self, name: str) -> Any:
+        return lambda *args: 0
+
+
+def on_calling_thread(real: Any) -> Any:
+    """Backward runs on the caller's thread, where its collectives have the user's line."""
+
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return real(*args, **kwargs)
+
+    return run_backward
+
+
+def start_autograd() -> None:
+    """Autograd starts a thread for each GPU that it sees at its first pass, and never again."""
+    with torch.inference_mode(False), torch.enable_grad(), _C._DisableTorchDispatch():
+        torch.zeros((), device="cpu", requires_grad=True).backward()
+    torch.autograd.set_multithreading_enabled(False)
+
+
+LOOKS = (("torch.cuda", "_is_compiled"), ("torch:_C", "_accelerator_getAccelerator"))
+"""Every question about whether there is a GPU comes to one of these."""
+NEEDS = ("torch.cuda", "_lazy_init set_device")

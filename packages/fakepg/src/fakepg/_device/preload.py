@@ -1,0 +1,9 @@
+"""A template imports this, so that its ranks share the virtual GPU's kernels."""
+
+from fakepg._compat import internals
+from fakepg._device import operators, switch
+
+__all__ = ["switch"]
+
+if not internals.has_gpu():  # A real one keeps its own, unless a job asks otherwise.
+    operators.install()

@@ -1,0 +1,75 @@
+"""Turns a race that the core has found into its report."""
+
+import linecache
+from collections.abc import Sequence
+from types import CodeType
+from typing import NamedTuple
+
+from fakepg._backend import sites
+from fakepg._compat import internals
+from fakepg._model import Frame, StreamRaceError, text
+
+_OWNERS = ("user", "library", "machinery", "engine")
+_ORDER = (
+    "Nothing orders the second after the first, so on a GPU the result depends on timing. Before "
+    "the second, call `wait_stream` or `wait_event` on its stream."
+)
+_WAIT = (
+    "Nothing orders the second after the first, so on a GPU the result depends on timing. Call "
+    "`wait()` on the first's Work before the second, with the second's stream current."
+)
+_FREED = (
+    "The first's tensor was freed, and CUDA's allocator can give its memory to the second's at "
+    "once. Call `record_stream` on it with the first's stream, or keep it until the stream that "
+    "allocated it has waited for the first."
+)
+
+
+class _Party(NamedTuple):
+    name: str
+    writes: bool
+    stream: str
+    in_backward: bool
+    lines: Sequence[tuple[CodeType, int]]
+
+    def stack(self) -> tuple[Frame, ...]:
+        return tuple(
+            Frame(
+                code.co_filename,
+                line,
+                code.co_name,
+                linecache.getline(code.co_filename, line).strip(),
+            )
+            for code, line in self.lines
+        )
+
+    def rows(self) -> list[list[str]]:
+        phase, (inner, *outer) = "backward" if self.in_backward else None, self.stack() or (None,)
+        doing = f"{self.name} {'writes' if self.writes else 'reads'} it on {self.stream}"
+        rows = [[doing, text.place(inner, phase), text.plain(inner.code if inner else "", 60)]]
+        return rows + [["  called from", str(each), text.plain(each.code, 60)] for each in outer]
+
+
+def owner_of(code: CodeType) -> int:
+    """As `Owner` in csrc/device/bindings.cpp."""
+    is_engine = code.co_name == internals.RUN_BACKWARD[1]
+    return _OWNERS.index("engine" if is_engine else sites.owner(code.co_filename))
+
+
+def race_error(
+    earlier: tuple[object, ...],
+    later: tuple[object, ...],
+    dtype: str,
+    shape: list[int],
+    freed: bool,
+) -> StreamRaceError:
+    parties = first, second = _Party._make(earlier), _Party._make(later)
+    memory = "the memory of a freed tensor" if freed else f"a {dtype}{shape} tensor"
+    advice = _FREED if freed else _WAIT if "'s stream for group" in first.stream else _ORDER
+    report = text.report(
+        f"stream-race: two streams use {memory}, with no order between them",
+        ["  " + line for line in text.columns(first.rows() + second.rows())],
+        f"{advice} If the race is harmless, pass `--ignore stream-race`.",
+    )
+    stacks = tuple(each.stack() for each in parties)
+    return StreamRaceError(report, stacks=stacks, streams=(first.stream, second.stream))

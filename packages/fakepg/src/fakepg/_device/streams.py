@@ -1,0 +1,53 @@
+"""`torch.cuda.Stream` and `Event`. torch's own are bound to the driver, and these to the core."""
+
+from typing import Any
+
+import torch
+
+
+def _gpu(device: Any) -> torch.device:
+    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+
+
+class Stream(torch.Stream):
+    __module__ = "torch.cuda"
+
+    def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> "Stream":
+        if identity:
+            return super().__new__(cls, **identity)
+        stream = super().__new__(cls, _gpu(device), priority=priority)  # type: ignore[call-arg]
+        stream.priority = min(priority, 0)
+        return stream
+
+    priority = 0
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
+    @property
+    def cuda_stream(self) -> int:
+        return self.stream_id
+
+    def record_event(self, event: torch.Event | None = None) -> Any:
+        event = event or Event()
+        event.record(self)
+        return event
+
+
+class Event(torch.Event):
+    __module__ = "torch.cuda"
+
+    def __new__(
+        cls,
+        enable_timing: bool = False,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
+    ) -> "Event":
+        return super().__new__(cls, "cuda", enable_timing=enable_timing)  # type: ignore[call-arg]
+
+    @property
+    def cuda_event(self) -> int:
+        return int(self.event_id)

@@ -1,0 +1,167 @@
+"""Decides whether a rank has virtual GPUs, and switches them on."""
+
+import contextlib
+import functools
+import os
+import pkgutil
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from fakepg._backend.groups import native_core
+from fakepg._compat import cpython, cuda, driver, internals
+from fakepg._compat.patching import Patch, applied, by
+from fakepg._device import attention, compilers, operators, races, streams
+
+Choice = Literal["auto", "emulate", "off"]
+KINDS = ("stream-race",)
+"""Those that can be ignored."""
+PRELOAD = "fakepg._device.preload"
+_BANNER = "cuda runs on the CPU, as a virtual GPU (--cuda off to stop that)"
+_ASKERS = ("torch.cuda", "torch.accelerator")
+
+
+def decide(choice: Choice, script_asks: Callable[[], bool]) -> Choice:
+    """Gives "auto" only if the script may yet ask for a GPU, through a library."""
+    if choice != "auto":
+        return choice
+    if internals.has_gpu():
+        return "off"
+    return "emulate" if script_asks() else "auto"
+
+
+def print_banner(mode: str, choice: Choice) -> None:
+    print(f"fakepg: {mode}" + f"; {_BANNER}" * (choice == "emulate"), file=sys.stderr, flush=True)
+
+
+def is_on() -> bool:
+    return bool((native := native_core()) and native.device.is_on())
+
+
+def ignore_races() -> None:
+    if is_on():
+        native_core().device.ignore_races()
+
+
+def is_waiting() -> bool:
+    """Whether the GPUs will start when something looks for one."""
+    return bool(_Trigger.waiting)
+
+
+def start_if_waiting() -> None:
+    if _Trigger.waiting:
+        _Trigger.waiting.fire()
+
+
+@dataclass(frozen=True)
+class Device:
+    """A job's choice of device."""
+
+    cuda: Choice = "off"
+    ignore: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.ignore, str) or {*self.ignore} - {*KINDS}:
+            raise ValueError(f"expected ignore to be a list from {[*KINDS]}, got {self.ignore!r}")
+
+    @contextlib.contextmanager
+    def running(self, announce: bool, memory: driver.Memory | None = None) -> Iterator[None]:
+        """The GPUs are those of the node that torchrun's variables describe."""
+        node = (int(os.environ["GROUP_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
+        with contextlib.ExitStack() as stack:
+            start = functools.partial(self._start, stack, node, memory or driver.Memory())
+            if self.cuda == "emulate":
+                start()
+            elif self.cuda == "auto":
+                stack.enter_context(_Trigger(start, announce).stack)
+            yield
+
+    def _start(
+        self, stack: contextlib.ExitStack, node: tuple[int, int], memory: driver.Memory
+    ) -> None:
+        if not (native := native_core()):
+            from fakepg._backend.fallback.cuda.emulation import emulating
+
+            stack.enter_context(emulating())
+            return
+        operators.install()
+        choose = cuda.untraced(lambda *given: attention.choose(attention.Inputs(*given)))
+        calls = (cuda.untraced(races.owner_of), cuda.untraced(races.race_error), choose)
+        native.device.switch_on(*node, driver.start_autograd, *calls)
+        if "stream-race" in self.ignore:
+            ignore_races()
+        stack.enter_context(applied([*driver.patches(native.device, memory), *_patches()]))
+
+
+def _patches() -> list[Patch]:
+    bound = "torch's own is bound to the driver"
+    tests = {
+        "flash": attention.can_use_flash,
+        "mem_efficient": attention.can_use_efficient,
+        "cudnn": attention.can_use_cudnn,
+    }
+    return [
+        Patch("torch.cuda torch.cuda.streams", "Stream", by(streams.Stream), bound),
+        Patch("torch.cuda torch.cuda.streams", "Event", by(streams.Event), bound),
+        *(Patch("torch:_C", f"_can_use_{k}_attention", by(f), bound) for k, f in tests.items()),
+        Patch(*internals.RUN_BACKWARD, driver.on_calling_thread, "Each GPU would have a thread"),
+        *compilers.patches(),
+    ]
+
+
+class _Trigger:
+    """Starts the GPUs once anything needs one, or anything but torch asks whether there is one.
+
+    torch asks in every job, and one that has nothing to do with GPUs is to run as it does without.
+    """
+
+    waiting: "ClassVar[_Trigger | None]" = None
+
+    def __init__(self, start: Callable[[], None], announce: bool) -> None:
+        self._start, self._announce = start, announce
+        self._lock, self._process, self._has_fired = threading.RLock(), os.getpid(), False
+        asks = [
+            Patch(*each, functools.partial(self._watched, each, True), "It asks")
+            for each in driver.LOOKS
+        ]
+        owner, names = driver.NEEDS
+        needs = [
+            Patch(
+                owner, name, functools.partial(self._watched, (owner, name), False), "It needs one"
+            )
+            for name in names.split()
+        ]
+        self.stack = contextlib.ExitStack()
+        self.stack.enter_context(applied([*asks * bool(native_core()), *needs]))
+        _Trigger.waiting = self
+        self.stack.callback(setattr, _Trigger, "waiting", None)
+
+    def _watched(self, place: tuple[str, str], only_asks: bool, real: Any) -> Any:
+        @functools.wraps(real)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not self._has_fired and not (only_asks and _is_asked_by_torch()):
+                self.fire()
+            return (getattr(pkgutil.resolve_name(place[0]), place[1]) if self._has_fired else real)(
+                *args, **kwargs
+            )
+
+        return call
+
+    def fire(self) -> None:
+        with self._lock:
+            if self._has_fired or os.getpid() != self._process:
+                return
+            self.stack.close()
+            if self._announce:
+                print(f"fakepg: from here, {_BANNER}", file=sys.stderr)
+            self._start()
+            self._has_fired = True
+
+
+def _is_asked_by_torch() -> bool:
+    frame = cpython.frame_at(2)
+    while (module := frame.f_globals.get("__name__", "")) in _ASKERS and frame.f_back:
+        frame = frame.f_back
+    return module.partition(".")[0] in ("torch", "fakepg")

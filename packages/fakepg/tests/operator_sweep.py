@@ -1,0 +1,79 @@
+"""Runs the samples of torch's `op_db` on the host and on the GPU, forward and backward."""
+
+import itertools
+import warnings
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+
+def copied(value, device):
+    """The same elements and strides, in new memory."""
+    if isinstance(value, str | torch.device) and str(value) == "cpu":
+        return device
+    if not isinstance(value, torch.Tensor):
+        return value
+    source = value.detach()
+    if source.layout is not torch.strided or source.is_conj() or source.is_neg():
+        return source.to(device, copy=True).requires_grad_(value.requires_grad)
+    storage = source.untyped_storage().clone().to(device=torch.device(device))
+    copy = source.new_empty(0, device=device)
+    copy.set_(storage, source.storage_offset(), source.shape, source.stride())
+    return copy.requires_grad_(value.requires_grad)
+
+
+def outcome(info, sample, device):
+    """The results, and the gradients of their sum."""
+    first, args, kwargs = tree_map(
+        lambda value: copied(value, device), (sample.input, sample.args, sample.kwargs)
+    )
+    if info.name == "tensor_split":  # CUDA too wants its indices on the host.
+        args = sample.args
+    results = tree_leaves(info.op(first, *args, **kwargs))
+    inputs = [t for t in tree_leaves((first, args, kwargs)) if getattr(t, "requires_grad", False)]
+    outputs = [t for t in results if getattr(t, "requires_grad", False)]
+    if inputs and outputs:
+        total = sum(torch.real(each.to_dense().sum()) for each in outputs)
+        results += torch.autograd.grad(total, inputs, allow_unused=True)
+    return results
+
+
+def compare(info, sample, has_values):
+    """Raises if they differ. False if the sample does not run on the host."""
+    try:
+        expected = outcome(info, sample, "cpu")
+    except Exception:
+        return False
+    found = outcome(info, sample, "cuda")
+    tensors = [each for each in found if isinstance(each, torch.Tensor)]
+    has_gpu_input = isinstance(sample.input, torch.Tensor) or "device" in sample.kwargs
+    if has_gpu_input and info.name not in ("cpu", "to"):
+        assert all(each.is_cuda for each in tensors), "a result is on the host"
+    found = tree_map(lambda each: each.cpu() if isinstance(each, torch.Tensor) else each, found)
+    if has_values:
+        torch.testing.assert_close(found, expected, equal_nan=True)
+    else:
+        kinds = [[getattr(each, "dtype", None) for each in side] for side in (found, expected)]
+        assert kinds[0] == kinds[1]
+    return True
+
+
+def sweep(dtype, part, parts, most_samples, without_values):
+    """How many samples agree, and for each operator with one that does not, why."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    warnings.simplefilter("ignore")
+    agreeing, differing = 0, {}
+    for info in op_db[part::parts]:
+        if dtype not in info.supported_dtypes("cpu"):
+            continue
+        name = ".".join(filter(None, (info.name, info.variant_test_name)))
+        has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+        torch.manual_seed(0)
+        samples = info.sample_inputs("cpu", dtype, requires_grad=has_gradient)
+        for sample in itertools.islice(samples, most_samples):
+            try:
+                agreeing += compare(info, sample, info.name not in without_values)
+            except Exception as error:
+                differing.setdefault(name, " ".join(f"{error!r}".split())[:300])
+    return agreeing, differing

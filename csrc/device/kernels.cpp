@@ -23,13 +23,25 @@ using Arguments = std::span<c10::IValue>;
 using Operands = c10::SmallVector<Operand, 6>;
 using enum c10::DispatchKey;
 
-enum class Way { host, whole, direct, copy, replaced, replacedIfNarrow, missing };
+enum class Way {
+  host,
+  hostUnlessIntegral,
+  whole,
+  direct,
+  copy,
+  replaced,
+  replacedIfNarrow,
+  missing
+};
 
-const std::map<std::string, Way> kWays = {
-    {"host", Way::host},         {"whole", Way::whole},
-    {"direct", Way::direct},     {"copy", Way::copy},
-    {"replaced", Way::replaced}, {"replaced if narrow", Way::replacedIfNarrow},
-    {"missing", Way::missing}};
+const std::map<std::string, Way> kWays = {{"host", Way::host},
+                                          {"host unless integral", Way::hostUnlessIntegral},
+                                          {"whole", Way::whole},
+                                          {"direct", Way::direct},
+                                          {"copy", Way::copy},
+                                          {"replaced", Way::replaced},
+                                          {"replaced if narrow", Way::replacedIfNarrow},
+                                          {"missing", Way::missing}};
 const std::map<std::string, Devices> kDevices = {{"same", Devices::same},
                                                  {"scalars", Devices::scalars},
                                                  {"indices", Devices::indices},
@@ -102,6 +114,11 @@ class Kernel final : public c10::OperatorKernel {
       return op.redispatchBoxed(hostKey_, stack);
     }
     check(operands);
+    if (way_ == Way::hostUnlessIntegral) {
+      const at::ScalarType dtype = operands[0].tensor->scalar_type();
+      TORCH_CHECK_NOT_IMPLEMENTED(!at::isIntegralType(dtype, /*includeBool=*/true), '"', name_,
+                                  "_cuda\" not implemented for '", dtype, "'");
+    }
     const c10::DeviceIndex gpu = usable(device);
     if (way_ != Way::copy) return run(op, *stack, operands, gpu, needsHost(operands));
 

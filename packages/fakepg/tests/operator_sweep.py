@@ -6,10 +6,25 @@ import warnings
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+UNWRITTEN = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided".split()
+# The GPU has a generator of its own.
+RANDOM = """
+    bernoulli cauchy exponential geometric log_normal multinomial normal uniform rand_like randint
+    randint_like randn randn_like svd_lowrank pca_lowrank rrelu dropout dropout2d dropout3d
+    alpha_dropout feature_alpha_dropout fractional_max_pool2d fractional_max_pool3d
+""".split()
+
+
+def has_values(info, sample):
+    name = info.name.removeprefix("nn.functional.")
+    if name == "multi_head_attention_forward":
+        return not sample.args[9]  # Its dropout.
+    return name not in UNWRITTEN + RANDOM and not sample.kwargs.get("dropout_p")
+
 
 def copied(value, device):
     """The same elements and strides, in new memory."""
-    if isinstance(value, str | torch.device) and str(value) == "cpu":
+    if isinstance(value, str | torch.device) and str(value) in ("cpu", "cuda", "cuda:0"):
         return device
     if not isinstance(value, torch.Tensor):
         return value
@@ -38,7 +53,7 @@ def outcome(info, sample, device):
     return results
 
 
-def compare(info, sample, has_values):
+def compare(info, sample):
     """Raises if they differ. False if the sample does not run on the host."""
     try:
         expected = outcome(info, sample, "cpu")
@@ -50,7 +65,7 @@ def compare(info, sample, has_values):
     if has_gpu_input and info.name not in ("cpu", "to"):
         assert all(each.is_cuda for each in tensors), "a result is on the host"
     found = tree_map(lambda each: each.cpu() if isinstance(each, torch.Tensor) else each, found)
-    if has_values:
+    if has_values(info, sample):
         torch.testing.assert_close(found, expected, equal_nan=True)
     else:
         kinds = [[getattr(each, "dtype", None) for each in side] for side in (found, expected)]
@@ -58,14 +73,14 @@ def compare(info, sample, has_values):
     return True
 
 
-def sweep(dtype, part, parts, most_samples, without_values):
+def sweep(dtype, part, parts, most_samples):
     """How many samples agree, and for each operator with one that does not, why."""
     from torch.testing._internal.common_methods_invocations import op_db
 
     warnings.simplefilter("ignore")
     agreeing, differing = 0, {}
     for info in op_db[part::parts]:
-        if dtype not in info.supported_dtypes("cpu"):
+        if dtype not in info.supported_dtypes("cpu") & info.supported_dtypes("cuda"):
             continue
         name = ".".join(filter(None, (info.name, info.variant_test_name)))
         has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
@@ -73,7 +88,7 @@ def sweep(dtype, part, parts, most_samples, without_values):
         samples = info.sample_inputs("cpu", dtype, requires_grad=has_gradient)
         for sample in itertools.islice(samples, most_samples):
             try:
-                agreeing += compare(info, sample, info.name not in without_values)
+                agreeing += compare(info, sample)
             except Exception as error:
                 differing.setdefault(name, " ".join(f"{error!r}".split())[:300])
     return agreeing, differing

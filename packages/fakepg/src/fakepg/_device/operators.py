@@ -19,7 +19,8 @@ class Rule(NamedTuple):
     way: str
     """
     host: the CPU's kernel runs on twins of the tensors.
-    whole: the same if they are on one GPU. Otherwise the operators that it is made of decide.
+    host unless integral: the same, but cuBLAS has no products of integers.
+    whole: as `host` if they are on one GPU. Otherwise the operators that it is made of decide.
     direct: the CPU's kernel reads no element, so it runs on the tensors themselves.
     copy: as `host`, between any devices.
     replaced, replaced if narrow: a function of `kernels` runs on twins.
@@ -36,6 +37,7 @@ _INDEXING = ("index", "_index_put_impl_")
 # These have no kernel of CUDA's own, but call a stub that does, or choose among cuDNN's.
 _WHOLE = ("convolution", "_convolution", "convolution_backward", "_grouped_mm")
 _DIRECT = ("set_", "resize_", "is_set_to", "_fused_sdp_choice", "_nested_view_from_buffer")
+_BLAS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "addmv", "dot", "vdot")
 _COPIES = ("copy_", "copy_sparse_to_sparse_")
 _OWN = ("empty.memory_format", "empty_strided", "set_", "record_stream", "as_strided", "view")
 _OWN += ("_reshape_alias",)
@@ -62,7 +64,8 @@ def rules() -> Iterator[Rule]:
         waits = "data_dependent_output" in entry or "dynamic_output_shape" in entry
         for layout in _LAYOUTS:
             if (layout or full_name not in _OWN) and (way := _way(full_name, entry, keys, layout)):
-                rule = "any" if way in ("copy", "direct") else "scalars" if layout else devices
+                is_free = way in ("copy", "direct") or name.startswith("_use_")
+                rule = "any" if is_free else "scalars" if layout else devices
                 yield Rule(name, overload, f"{layout}CUDA", way, rule, waits)
 
 
@@ -79,6 +82,8 @@ def _way(full_name: str, entry: str, keys: set[str], layout: str) -> str | None:
         return None
     if f"{layout}CPU" not in keys:
         return "whole" if any(key.startswith("Composite") for key in keys) else "missing"
+    if not layout and name in _BLAS:
+        return "host unless integral"
     is_view = re.search(r"-> Tensor\(a\)", entry.partition("\n")[0])
     return "direct" if name in _DIRECT or (is_view and layout != "NestedTensor") else "host"
 

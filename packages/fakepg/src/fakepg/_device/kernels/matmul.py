@@ -15,6 +15,11 @@ def _widening(product: Callable[..., Tensor]) -> None:
         *operands, dtype = args
         return product(*(each.float() for each in operands), **kwargs).to(dtype)
 
+    @replaces(f"{product.__name__}.dtype_out")
+    def run_into(*args: Any, out: Tensor, **kwargs: Any) -> Tensor:
+        result = run(*args, **kwargs)
+        return out.resize_(result.shape).copy_(result)
+
 
 for _product in (torch.mm, torch.bmm, torch.addmm, torch.baddbmm):
     _widening(_product)

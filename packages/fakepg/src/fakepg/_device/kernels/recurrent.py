@@ -1,4 +1,4 @@
-"""The cells that LSTM and GRU use on a GPU without cuDNN."""
+"""What LSTM, GRU and the CTC loss use on a GPU without cuDNN."""
 
 from typing import Any
 
@@ -54,3 +54,9 @@ def gru_backward(gradient: Tensor, saved: Tensor, has_bias: bool) -> tuple[Maybe
     of_r, of_z = of_n * hn * r * (1 - r), gradient * (h - n) * z * (1 - z)
     gates = (torch.cat([of_r, of_z, of_n], 1), torch.cat([of_r, of_z, of_n * r], 1))
     return (*gates, gradient * z, *(each.sum(0) if has_bias else None for each in gates))
+
+
+@replaces("_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor")
+@replaces("_use_miopen_ctc_loss", "_use_miopen_ctc_loss.Tensor")
+def has_vendor_ctc_loss(*args: object) -> bool:
+    return False

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import fakepg
 from fakepg._compat.internals import has_gpu
+from fakepg._device.switch import Device
 from fakepg._world.spawn import run_function
 
 ON_THE_CPU = ("world-gloo", "world-nccl", "gloo")
@@ -19,7 +20,7 @@ ON_GPUS = ("world-cuda", "nccl")
 
 def run(backend, body, size, *args):
     """Each rank's result. With no GPU, world-cuda emulates one, so that its bodies are run too."""
-    cloudpickle.register_pickle_by_value(__import__(body.__module__))
+    by_value(body)
 
     def call():
         if backend not in ON_GPUS:
@@ -35,6 +36,40 @@ def run(backend, body, size, *args):
     if backend == "nccl" and size > torch.cuda.device_count() and (why := refusal_to_share()):
         pytest.skip(f"there are fewer than {size} GPUs, and NCCL's ranks cannot share one: {why}")
     return on_real_processes(backend, call, size)
+
+
+def by_value(body):
+    cloudpickle.register_pickle_by_value(__import__(body.__module__))
+    return body
+
+
+def with_gpus(is_real, body, gpus=1):
+    """Runs `body` in one process."""
+    if is_real and torch.cuda.device_count() < gpus:
+        pytest.skip(f"needs {gpus} GPUs")
+    by_value(body)
+    device = Device("off" if is_real else "emulate")
+    run_function(lambda: dist.get_rank() or body(), 1 if is_real else gpus, device=device)
+
+
+def with_nccl(is_real, body, is_bound=False):
+    """Runs `body` on two ranks of ProcessGroupNCCL, which later releases of torch do not default to."""
+    if is_real and torch.cuda.device_count() < 2 and (why := refusal_to_share()):
+        pytest.skip(f"there is one GPU, and NCCL's ranks cannot share it: {why}")
+    by_value(body)
+    with tempfile.TemporaryDirectory() as folder:
+
+        def call():
+            rank, url = dist.get_rank(), f"file://{folder}/store"
+            torch.cuda.set_device(gpu := torch.device("cuda", rank % torch.cuda.device_count()))
+            dist.destroy_process_group()
+            dist.init_process_group("nccl", url, None, 2, rank, device_id=gpu if is_bound else None)
+            body()
+
+        if is_real:
+            return on_real_processes("nccl", call, 2, TORCH_DIST_USE_NCCL2="0")
+        environment = {**os.environ, "TORCH_DIST_USE_NCCL2": "0"}
+        return run_function(call, 2, device=Device("emulate"), environment=environment)
 
 
 def on_real_processes(backend, call, size, timeout=240, **environment):

@@ -1,6 +1,8 @@
+import functools
 import os
 import sys
 
+import backends
 import pytest
 import torch.distributed as dist
 from backends import ON_GPUS, ON_THE_CPU
@@ -21,6 +23,23 @@ def pytest_configure(config):
 )
 def backend(request):
     return request.param
+
+
+@pytest.fixture(params=["virtual", pytest.param("real", marks=pytest.mark.gpu)])
+def is_real(request):
+    if request.param == "real" and not has_gpu():
+        pytest.skip("needs a GPU")
+    return request.param == "real"
+
+
+@pytest.fixture
+def on_gpus(is_real):
+    return functools.partial(backends.with_gpus, is_real)
+
+
+@pytest.fixture
+def on_nccl(is_real):
+    return functools.partial(backends.with_nccl, is_real)
 
 
 @pytest.fixture(autouse=True)

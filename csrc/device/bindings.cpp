@@ -196,6 +196,10 @@ void bind(py::module_& parent) {
   module.def("current_stream", [] { return currentStream(currentGpu()).id(); });
   module.def("default_generator", [](int gpu) { return defaultGenerator(gpu); });
   module.def("draw", [] { return drawFrom(defaultGenerator(-1)); });
+  module.def("milliseconds_between", [](uintptr_t start, uintptr_t end) {
+    return c10::impl::getDeviceGuardImpl(c10::kCUDA)
+        ->elapsedTime(reinterpret_cast<void*>(start), reinterpret_cast<void*>(end), -1);
+  });
   module.def("check_devices", torch::wrap_pybind_function(checkDevices));
   module.def("resize", torch::wrap_pybind_function(resize));
   module.def("storage", [](size_t bytes) {

@@ -9,8 +9,8 @@ import tempfile
 
 import torch.distributed as dist
 
-# The frameworks must reach for nothing outside of this machine, and use none of its GPUs.
-ALONE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled", "CUDA_VISIBLE_DEVICES": ""}
+# The frameworks must reach for nothing outside of this machine.
+ALONE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled"}
 SECONDS = 280
 
 
@@ -33,6 +33,7 @@ def on_gloo(folder, size, *words):
     store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
     shared = {
         **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(size)),
+        "CUDA_VISIBLE_DEVICES": "",
         "GROUP_RANK": "0",
         "GROUP_WORLD_SIZE": "1",
         "TORCHELASTIC_RUN_ID": "none",

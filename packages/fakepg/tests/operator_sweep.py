@@ -73,13 +73,13 @@ def compare(info, sample):
     return True
 
 
-def sweep(dtype, part, parts, most_samples):
+def sweep(dtype, most_samples):
     """How many samples agree, and for each operator with one that does not, why."""
     from torch.testing._internal.common_methods_invocations import op_db
 
     warnings.simplefilter("ignore")
     agreeing, differing = 0, {}
-    for info in op_db[part::parts]:
+    for info in op_db:
         if dtype not in info.supported_dtypes("cpu") & info.supported_dtypes("cuda"):
             continue
         name = ".".join(filter(None, (info.name, info.variant_test_name)))

@@ -12,7 +12,7 @@ def test_an_unchanged_script_gets_torchruns_world(cli, tmp_path):
         import os, sys, torch, torch.distributed as dist
         from torch.distributed import init_process_group
         from beside import VALUE
-        init_process_group("nccl")
+        init_process_group("nccl", device_id=torch.device("cuda", 3))
         names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK".split()
         print(__name__, VALUE, sys.argv[1:], dist.get_backend(), *(os.environ[n] for n in names))
         side = dist.new_group(backend="gloo")
@@ -20,7 +20,7 @@ def test_an_unchanged_script_gets_torchruns_world(cli, tmp_path):
         half = dist.split_group(split_ranks=[[*range(32)], [*range(32, 64)]], group_desc="half")
         store = dist.TCPStore("localhost", 1, 64, False)
         store.set("key", "value")
-        x = torch.ones(4)
+        x = torch.ones(4, device="cuda:3")
         dist.all_reduce(x, group=half)
         batch = dist.batch_isend_irecv([dist.P2POp(dist.isend, x, 0), dist.P2POp(dist.isend, x, 1)])
         print(x[0].item(), side._get_sequence_number_for_group(), len(batch), store.get("key"))
@@ -31,7 +31,7 @@ def test_an_unchanged_script_gets_torchruns_world(cli, tmp_path):
     done = cli("mirror", *flags, "train.py", "--", "--rank", "x", script=script)
     assert done.returncode == 3, done.stderr
     first, second, *table = done.stdout.splitlines()
-    assert first == "__main__ 7 ['--', '--rank', 'x'] fakepg 43 64 3 8 5"
+    assert first == "__main__ 7 ['--', '--rank', 'x'] nccl 43 64 3 8 5"
     assert second == "32.0 1 1 b'value'"
     row = "half 32 all_reduce 1 16 B 16 B train.py:13 dist.all_reduce(x, group=half)"
     assert row in [" ".join(line.split()) for line in table]

@@ -90,7 +90,7 @@ def test_time_follows_the_roofline_the_nodes_and_the_waits(plan):
         work = dist.all_reduce(y, group=node, async_op=True)
         x @ x
         y.neg_()
-        q = torch.ones(1, 10, 10_000, 100, dtype=torch.bfloat16, device="cuda")
+        q = torch.ones(1, 10, 10_000, 96, dtype=torch.bfloat16, device="cuda")
         torch.nn.functional.scaled_dot_product_attention(q, q, q, dropout_p=0.1, is_causal=True)
     """)
     # 200 MB goes twice round a ring: 7/8 of it at 100 GB/s, or half of it at 10 GB/s.
@@ -103,7 +103,7 @@ def test_time_follows_the_roofline_the_nodes_and_the_waits(plan):
         "train.py:7": ("rail", pytest.approx(20), pytest.approx(10)),
         "train.py:10": ("node", pytest.approx(3.5), 0),
     }
-    attention = 4 * 10 * 10_000**2 * 100 / 2
+    attention = 4 * 10 * 10_000**2 * 96 / 2
     assert found.step_seconds == pytest.approx(0.0035 + 0.02 + 0.02 + attention / 50e12, rel=1e-3)
     assert found.mfu == pytest.approx((3e12 + attention) / 100e12 / found.step_seconds)
     assert found.worst.peak_allocated < 3 * 210e6, "attention keeps no matrix of scores"
@@ -206,14 +206,13 @@ def test_a_sweep_ranks_what_fits(cli, tmp_path):
 def test_the_habits_of_frameworks(plan):
     body = """
         small = torch.nn.Linear(64, 64, bias=False).to(torch.device("cuda", 0))
-        unmoved = torch.nn.Linear(64, 64, bias=False)
-        model = torch.nn.Sequential(small, unmoved)
         spare = torch.nn.Linear(4096, 4096).to("cpu").to(small.weight.dtype)
         assert torch.cuda.memory_allocated() == 64 * 64 * 4
+        model = torch.nn.Sequential(small, torch.nn.Linear(64, 64, bias=False, device="cuda"))
         dist.broadcast(small.weight.data, 0)
         dist.all_reduce(count := torch.ones(1, dtype=torch.int32, device="cuda"))
         assert count.item() == 16
-        dist.all_reduce(count, dist.ReduceOp.BXOR)
+        dist.all_reduce(count, dist.ReduceOp.BXOR, dist.new_group(backend="gloo"))
         assert count.item() == 0
         part = torch.full((512,), torch.nan, device="cuda")
         dist.reduce_scatter_tensor(part, torch.ones(16 * 512, device="cuda"))
@@ -250,3 +249,28 @@ def test_flex_attention_keeps_no_scores_and_is_timed_as_causal_attention(plan):
     assert flex.flops == fused.flops
     assert flex.peak_allocated == pytest.approx(fused.peak_allocated, rel=0.01)
     assert flex.peak_allocated < 16384**2
+
+
+def test_the_host_and_the_gpu_are_told_apart(plan):
+    with pytest.raises(fakepg.PlanError, match=r"(?s)line 4.*on the same device"):
+        plan("x @ torch.ones(10_000, 10_000, dtype=torch.bfloat16)")
+    body = """
+        model = torch.nn.Linear(4096, 4096, bias=False)
+        model(torch.ones(1, 4096))
+        kept = x.to(torch.device("cpu")), x.cpu().pin_memory(), torch.tensor([1], device=x.device)
+        del x
+        assert torch.cuda.memory_allocated() == 512
+    """
+    assert plan(body).worst.peak_allocated < 203e6
+    empty = plan("torch.ones(2**30)", head=WITHOUT_X)
+    assert empty.notes[0] == "no tensor was put on a GPU, so the plan has nothing in it"
+
+
+def test_what_a_script_builds_before_a_library_finds_the_gpu_stays_on_the_host(plan):
+    body = """
+        import torch
+        whole, gpu = torch.ones(2**36), getattr(torch, "cu" + "da")
+        part = whole[: 2**20].to(gpu.current_device() if gpu.is_available() else "cpu")
+    """
+    found = plan(body, head="")
+    assert (found.fits, found.worst.peak_allocated) == (True, 2**22)

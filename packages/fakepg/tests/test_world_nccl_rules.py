@@ -24,10 +24,10 @@ def finish(*works):
         work.wait()
 
 
-def send_then_receive(start=lambda: None):
+def send_then_receive(start=lambda: None, has_gpus=False):
     start()
-    other, x = 1 - dist.get_rank(), zeros(1)
-    finish(isend(ones(1) + other, other), irecv(x, other))
+    other, x = 1 - dist.get_rank(), zeros(1, device=dist.get_rank() if has_gpus else "cpu")
+    finish(isend(x + 1 + other, other), irecv(x, other))
     return x.item()
 
 
@@ -63,7 +63,7 @@ def test_asking_for_nccl_chooses_its_rules_and_a_gloo_subgroup_keeps_its_own():
 )
 def test_a_job_that_names_no_backend_gets_nccl_where_it_sees_a_gpu(start):
     with pytest.raises(fakepg.DeadlockError, match=r"in\sone\sbatch_isend_irecv"):
-        fakepg.spawn(send_then_receive, 2, (start,), cuda=True)
+        fakepg.spawn(send_then_receive, 2, (start, True), cuda=True)
 
 
 @pytest.mark.parametrize(

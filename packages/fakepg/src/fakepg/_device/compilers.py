@@ -29,6 +29,7 @@ def _without_cuda(real: Any) -> Any:
 
 def patches() -> list[Patch]:
     os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # transformers would download CUDA binaries.
     held = "dynamo keeps the class that it saw on import"
     return [
         Patch(*internals.INDUCTOR, by(internals.compile_without_codegen), "It generates GPU code"),

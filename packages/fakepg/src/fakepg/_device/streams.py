@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from fakepg._backend.groups import native_core
+
 
 def _gpu(device: Any) -> torch.device:
     index = device if device is None or isinstance(device, int) else torch.device(device).index
@@ -30,6 +32,9 @@ class Stream(torch.Stream):
     def cuda_stream(self) -> int:
         return self.stream_id
 
+    def wait_event(self, event: torch.Event) -> None:
+        event.wait(self)
+
     def record_event(self, event: torch.Event | None = None) -> Any:
         event = event or Event()
         event.record(self)
@@ -46,7 +51,19 @@ class Event(torch.Event):
         interprocess: bool = False,
         external: bool = False,
     ) -> "Event":
-        return super().__new__(cls, "cuda", enable_timing=enable_timing)  # type: ignore[call-arg]
+        event = super().__new__(cls, "cuda", enable_timing=enable_timing)  # type: ignore[call-arg]
+        event.has_timing = enable_timing
+        return event
+
+    has_timing = False
+
+    def elapsed_time(self, end_event: Any) -> float:
+        """torch's own takes no subclass."""
+        if not (self.has_timing and end_event.has_timing):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+        if not (self.event_id and end_event.event_id):
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        return float(native_core().device.milliseconds_between(self.event_id, end_event.event_id))
 
     @property
     def cuda_event(self) -> int:

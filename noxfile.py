@@ -29,7 +29,8 @@ ON_GLOO_TOO = [
 # The tests that spend their time in the core.
 OF_THE_CORE = (
     *("cores_agree", "groups", "mirror_rule", "refusals", "recording", "world_calls"),
-    *("world_against_gloo", "world_hangs", "world_nccl_rules", "listeners", "protocol"),
+    *("world_against_gloo", "world_hangs", "world_nccl_rules", "listeners"),
+    *("stream_races", "virtual_nccl", "operators", "protocol"),
 )
 
 
@@ -106,7 +107,8 @@ def gpu(session: nox.Session) -> None:
         settings["PYTHONPATH"] = SOURCES
     else:
         install(session)
-    files = [f"integration_tests/test_{name}.py" for name in ("gpu", "matrix", "three_dimensions")]
+    names = ("gpu", "device", "nccl", "matrix", "three_dimensions")
+    files = [f"integration_tests/test_{name}.py" for name in names]
     session.run("python", "-m", "pytest", "-mgpu", "-rsx", *files, *session.posargs, env=settings)
 
 
@@ -149,9 +151,10 @@ def frameworks(session: nox.Session) -> None:
 
 @nox.session
 def conformance(session: nox.Session) -> None:
-    """torch's own tests of a backend, on gloo and on world mode. Arguments choose tests by name."""
+    """torch's own tests of a backend, for gloo and for NCCL. Arguments choose tests by name."""
     install(session)
-    session.run("python", "integration_tests/conformance.py", *session.posargs)
+    for backend in ([], ["--nccl"]):
+        session.run("python", "integration_tests/conformance.py", *backend, *session.posargs)
 
 
 @nox.session
@@ -237,6 +240,6 @@ def docs(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Print the tables of docs/benchmarks.md. `nox -s bench -- mirror` runs one."""
     install(session)
-    every = ["mirror", "world", "recordings", "typed_tensors", "pipelines", "planning"]
+    every = ["mirror", "world", "device", "recordings", "typed_tensors", "pipelines", "planning"]
     for name in session.posargs or every:
         session.run("python", f"benchmarks/{name}.py")

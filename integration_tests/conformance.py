@@ -3,6 +3,9 @@
 The tests are `torch.testing._internal.distributed.distributed_test`, from the installed torch.
 Arguments choose tests by a part of their names. The exit status is 1 if a test passes only on gloo
 and is not in `ABOUT_GLOO`, or is in it and passes on fakepg.
+
+With `--nccl` first, it runs them with that backend on virtual GPUs. Then the same holds of every
+test that torch does not skip, and `ABOUT_NCCL`.
 """
 
 import collections
@@ -17,6 +20,7 @@ import unittest
 from pathlib import Path
 
 from fakepg import WorldError
+from fakepg._device.switch import Device
 from fakepg._launch import pickling, raised
 from fakepg._launch.job import Job
 from fakepg._launch.template import Template
@@ -44,6 +48,11 @@ ABOUT_GLOO = {
         "expects gloo's error for a timeout of zero, which elsewhere in c10d means no timeout"
     ),
 }
+ABOUT_NCCL = {}
+
+
+def chosen() -> list[str]:
+    return [word for word in sys.argv[1:] if word != "--nccl"]
 
 
 def all_tests() -> type:
@@ -70,7 +79,7 @@ def outcome(template: Template, name: str, real: bool) -> tuple[str, str]:
     from torch.testing._internal.common_distributed import TEST_SKIPS
 
     if getattr(getattr(all_tests(), name), "__unittest_skip__", False):
-        return "skipped", ""
+        return "skipped", getattr(all_tests(), name).__unittest_skip_why__
     with tempfile.TemporaryDirectory() as folder:
         for part in ("barrier", "test_dir"):
             (Path(folder) / part).mkdir()
@@ -79,7 +88,7 @@ def outcome(template: Template, name: str, real: bool) -> tuple[str, str]:
             job=Job(body, RANKS, RANKS),
             real_backend=("gloo", "") if real else None,
             timeout=120,
-            shown_ranks=frozenset(range(RANKS) if sys.argv[1:] else ()),
+            shown_ranks=frozenset(range(RANKS) if chosen() else ()),
             environment={**os.environ, "TEMP_DIR": folder},
         )
         try:
@@ -93,31 +102,45 @@ def outcome(template: Template, name: str, real: bool) -> tuple[str, str]:
     return "passed", ""
 
 
+def against_gloo(template: Template, name: str) -> tuple[str, str]:
+    on_gloo, why = outcome(template, name, real=True)
+    if on_gloo != "passed":
+        return f"{on_gloo} on gloo", why * (on_gloo == "failed")
+    on_fakepg, why = outcome(template, name, real=False)
+    if (on_fakepg == "passed") == (name in ABOUT_GLOO):
+        return "WRONG", why
+    return "passed on both" if on_fakepg == "passed" else "about gloo itself", ABOUT_GLOO.get(
+        name, ""
+    )
+
+
+def on_virtual_gpus(template: Template, name: str) -> tuple[str, str]:
+    result, why = outcome(template, name, real=False)
+    if result != "skipped" and (result == "passed") == (name in ABOUT_NCCL):
+        return "WRONG", why
+    return result, ABOUT_NCCL.get(name, why)
+
+
 def main() -> int:
-    os.environ.update(BACKEND="gloo", WORLD_SIZE=str(RANKS), OMP_NUM_THREADS="1")
+    is_nccl = "--nccl" in sys.argv
+    os.environ.update(BACKEND="nccl" if is_nccl else "gloo", OMP_NUM_THREADS="1")
+    os.environ.update(Job(main, RANKS, RANKS).variables(0))
     os.environ["INIT_METHOD"] = "file://"  # Read on import. Each test gets a file of its own.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     supervisor.check_room(RANKS)
-    names = [name for name in dir(all_tests()) if name.startswith("test_")]
-    names = [name for name in names if any(part in name for part in sys.argv[1:] or [""])]
 
-    counts, wrong = collections.Counter(), []
-    with contextlib.closing(Template.forked(())) as template:
-        for name in names:
-            on_gloo, why = outcome(template, name, real=True)
-            result = f"{on_gloo} on gloo"
-            if on_gloo == "passed":
-                on_fakepg, why = outcome(template, name, real=False)
-                result = "passed on both" if on_fakepg == "passed" else "about gloo itself"
-                if (on_fakepg == "passed") == (name in ABOUT_GLOO):
-                    wrong.append(name)
-                    result = "WRONG"
-                else:
-                    why = ABOUT_GLOO.get(name, "")
-            counts[result] += 1
-            print(f"{name}: {result}", f"({why})" * bool(why and on_gloo != "skipped"), flush=True)
+    counts = collections.Counter()
+    # The tests look for GPUs as they are imported, so the ranks inherit this process's.
+    with Device("emulate" if is_nccl else "off").running(announce=False):
+        names = [name for name in dir(all_tests()) if name.startswith("test_")]
+        with contextlib.closing(Template.forked(())) as template:
+            for name in names:
+                if any(part in name for part in chosen() or [""]):
+                    result, why = (on_virtual_gpus if is_nccl else against_gloo)(template, name)
+                    counts[result] += 1
+                    print(f"{name}: {result}", f"({why})" * bool(why), flush=True)
     print(", ".join(f"{count} {result}" for result, count in counts.most_common()))
-    return 1 if wrong or not counts["passed on both"] + counts["about gloo itself"] else 0
+    return 1 if counts["WRONG"] or all(result.startswith("skipped") for result in counts) else 0
 
 
 if __name__ == "__main__":

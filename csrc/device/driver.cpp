@@ -136,8 +136,12 @@ struct Hooks final : at::CUDAHooksInterface {
   at::Generator getNewGenerator(c10::DeviceIndex gpu) const override { return newGenerator(gpu); }
 };
 
-// For DDP's logger.
+// For DDP's logger. DDP makes one when it has broadcast its parameters.
 struct Timer final : c10d::Timer {
+  // torch's notes advise building DDP on a side stream, and Lightning then waits for nothing. That
+  // copy ends long before a first batch has been loaded, so it is not taken for a race.
+  explicit Timer(c10::Device device) { synchronize(clockOf(currentStream(usable(device)))); }
+
   std::optional<int64_t> measureDifference(Event start, Event end) override {
     const int64_t from = getTimeRef(start), to = getTimeRef(end);
     return from == c10d::kUnsetTime || to < from ? std::nullopt : std::optional(to - from);
@@ -177,7 +181,8 @@ void switchOn(int node, int gpus, const std::function<void()>& whileEmpty) {
   static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
   c10d::TimerRegistry()->Register(
-      c10::kCUDA, [](c10::Device) { return std::make_unique<Timer>(); }, c10::REGISTRY_PREFERRED);
+      c10::kCUDA, [](c10::Device device) { return std::make_unique<Timer>(device); },
+      c10::REGISTRY_PREFERRED);
   torch::profiler::impl::registerCUDAMethods(new Profiler);
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(&interpreter::chooseAttention);
 }

@@ -14,11 +14,11 @@ ALONE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled"}
 SECONDS = 280
 
 
-def under_fakepg(folder, *words):
+def under_fakepg(folder, *words, **environment):
     return subprocess.run(
         [sys.executable, "-m", "fakepg", *map(str, words)],
         cwd=folder,
-        env={**os.environ, **ALONE},
+        env={**os.environ, **ALONE, **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -1,6 +1,7 @@
 """Small real jobs that know nothing of fakepg. `nox -s frameworks` installs what they need."""
 
 import importlib.metadata
+import importlib.util
 import json
 import math
 import re
@@ -145,6 +146,37 @@ def test_plan(folder, name):
         kind = [*plan.worst.at_peak].index("optimizer state")
         state = max(sample.allocated[kind] for sample in plan.worst.memory)
         assert 8 * share <= state <= 8 * share + 2**16, "and the allocator rounds"
+
+
+ACCELERATE = ("script", "ops", "sync", "distributed_data_loop", "ddp_comm_hook", "merge_weights")
+
+
+@pytest.mark.parametrize("name", ACCELERATE)
+def test_the_scripts_that_accelerate_ships(tmp_path, name):
+    home = Path(importlib.util.find_spec("accelerate").origin).parent
+    words = ("--nproc-per-node=2", "--out=r", home / f"test_utils/scripts/test_{name}.py")
+    done = under_fakepg(tmp_path, "run", *words)
+    assert done.returncode == 0, done.stdout
+    assert kinds_in(tmp_path / "r"), "its ranks are one job"
+
+
+def test_a_script_that_never_names_a_gpu_is_one_job(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import accelerate, torch\n"
+        "it = accelerate.Accelerator()\n"
+        "it.print(it.device, it.gather(torch.tensor([it.process_index], device=it.device)).tolist())"
+    )
+    done = under_fakepg(
+        tmp_path, "run", "--nproc-per-node=2", "train.py", ACCELERATE_DEBUG_MODE="1"
+    )
+    assert "[rank 0] cuda:0 [0, 1]" in done.stdout
+
+
+def test_a_model_is_loaded_under_zero_3(tmp_path):
+    words = ("run", "--nproc-per-node=2", *script("zero3_loading"))
+    done = under_fakepg(tmp_path, *words)
+    assert done.stdout.count("SHARDED True") == 2, done.stdout
+    assert "MismatchError" in under_fakepg(tmp_path, *words, "one at a time").stdout
 
 
 def test_the_docs_give_the_versions_that_ran():

@@ -32,6 +32,10 @@ def has_own_dispatch(kind: type[torch.Tensor]) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def is_higher_order(operator: object) -> bool:
+    return type(operator) is not Operator and isinstance(operator, torch._ops.HigherOrderOperator)
+
+
 def is_faking() -> bool:
     """DTensor works out shapes on fake tensors. None of that runs on a GPU."""
     return torch._C._get_dispatch_mode(_FAKE) is not None

@@ -1,6 +1,7 @@
 """What stands for CUDA's driver and for NCCL, where torch's Python calls them."""
 
 import collections
+import functools
 from collections.abc import Callable
 from datetime import timedelta
 from types import SimpleNamespace
@@ -246,11 +247,11 @@ def on_calling_thread(real: Any) -> Any:
     return run_backward
 
 
+@functools.cache
 def start_autograd() -> None:
     """Autograd starts a thread for each GPU that it sees at its first pass, and never again."""
     with torch.inference_mode(False), torch.enable_grad(), _C._DisableTorchDispatch():
         torch.zeros((), device="cpu", requires_grad=True).backward()
-    torch.autograd.set_multithreading_enabled(False)
 
 
 LOOKS = (("torch.cuda", "_is_compiled"), ("torch:_C", "_accelerator_getAccelerator"))

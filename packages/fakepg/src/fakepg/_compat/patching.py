@@ -2,11 +2,9 @@
 
 import contextlib
 import importlib.abc
-import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 
@@ -48,7 +46,11 @@ def applied(patches: Iterable[Patch]) -> Iterator[None]:
 def _apply(patch: Patch, stack: contextlib.ExitStack) -> None:
     for owner, name in () if versions.release() in patch.lacked_by else _targets(patch):
         replacement = patch.replace(getattr(owner, name, None))
-        stack.enter_context(mock.patch.object(owner, name, replacement, create=patch.creates))
+        if name in vars(owner):
+            stack.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            stack.callback(delattr, owner, name)
+        setattr(owner, name, replacement)
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -73,10 +75,16 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         return spec
 
 
+def _resolve(owner: str) -> Any:
+    module, _, name = owner.partition(":")
+    found = sys.modules.get(module) or importlib.import_module(module)
+    return getattr(found, name) if name else found
+
+
 def _targets(patch: Patch) -> list[tuple[Any, str]]:
     names = patch.names.split()
     try:
-        owners = list(map(pkgutil.resolve_name, patch.owners.split()))
+        owners = list(map(_resolve, patch.owners.split()))
         targets = [
             (owner, name)
             for owner in owners

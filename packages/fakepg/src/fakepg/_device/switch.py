@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+import torch
+
 from fakepg._backend.groups import native_core
 from fakepg._compat import cpython, cuda, driver, internals
 from fakepg._compat.patching import Patch, applied, by
@@ -90,6 +92,7 @@ class Device:
         choose = cuda.untraced(lambda *given: attention.choose(attention.Inputs(*given)))
         calls = (cuda.untraced(races.owner_of), cuda.untraced(races.race_error), choose)
         native.device.switch_on(*node, driver.start_autograd, *calls)
+        torch.autograd.set_multithreading_enabled(False)  # For those who call the engine itself.
         if "stream-race" in self.ignore:
             ignore_races()
         stack.enter_context(applied([*driver.patches(native.device, memory), *_patches()]))

@@ -67,6 +67,8 @@ class _Given(NamedTuple):
 
 
 class Accounting(private.TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, gpu: PlannedGpu, has_host: bool, note: Callable[[str], None]) -> None:
         """Without `has_host`, the host's tensors count as the GPU's until there is one on it."""
         super().__init__()  # type: ignore[no-untyped-call]
@@ -84,6 +86,8 @@ class Accounting(private.TorchDispatchMode):
         kwargs = kwargs or {}
         if not self.is_on or private.is_faking():
             return func(*args, **kwargs)
+        if private.is_higher_order(func):
+            return self._higher_order(func, args, kwargs)
         if types and any(map(private.has_own_dispatch, types)):
             if args and type(args[0]) is list and private.is_foreach_of_dtensors(func, args[0]):
                 with private.entered(self):
@@ -111,6 +115,12 @@ class Accounting(private.TorchDispatchMode):
             if device.type == "meta":
                 return func(*args, **kwargs)
             return self._operator(func, args, kwargs, tensors, key, device)
+
+    def _higher_order(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func.name() != "run_dtensor_rng_op":  # That one only moves the generator's offset.
+            raise PlanError(f"the higher-order operator {func.name()} cannot be planned")
+        with private.entered(self):
+            return args[2](*args[3:], **kwargs)
 
     def _is_counted(self, device: torch.device) -> bool:
         if device.type == "cuda" and not self.has_used_gpu:

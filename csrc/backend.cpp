@@ -36,9 +36,10 @@ void profile(const std::string& backend, const Op& op, std::optional<at::RecordF
   for (const auto& [input, output] : op.transfers) {
     for (const at::Tensor& tensor : (input ? input : output).tensors) tensors.emplace_back(tensor);
   }
-  scope.emplace(std::move(*callbacks))
-      .before(backend + ":" + nameOf(op.kind),
-              c10::ArrayRef<const c10::IValue>(tensors.data(), tensors.size()));
+  scope.emplace(std::move(*callbacks));
+  if (backend != kBackendName) scope->_setAsync();  // As the backend that it stands for does.
+  scope->before(backend + ":" + nameOf(op.kind),
+                c10::ArrayRef<const c10::IValue>(tensors.data(), tensors.size()));
 }
 
 }  // namespace

@@ -48,7 +48,20 @@ ABOUT_GLOO = {
         "expects gloo's error for a timeout of zero, which elsewhere in c10d means no timeout"
     ),
 }
-ABOUT_NCCL = {}
+ABOUT_NCCL = {
+    "test_ddp_buffer_hook_allreduce_return_future": (
+        "has a stream-race: forward writes a buffer that a hook's all_reduce may still be using"
+    ),
+    "test_ddp_profiling_torch_profiler": "looks for NCCL's own kernels in the profiler's trace",
+    "test_monitored_barrier_allreduce_hang": _WORDING,
+    "test_monitored_barrier_allreduce_hang_wait_all_ranks": "expects the words of NCCL's timeout",
+    "test_nccl_high_priority_stream": "constructs a ProcessGroupNCCL by hand, which is refused",
+}
+# On 8 ranks, the first takes tens of GB, and the second minutes.
+ON_THREE_RANKS = (
+    "test_DistributedDataParallel_SyncBatchNorm_Diff_Input_Sizes_Running_Value",
+    "test_ddp_uneven_inputs",
+)
 
 
 def chosen() -> list[str]:
@@ -84,8 +97,9 @@ def outcome(template: Template, name: str, real: bool) -> tuple[str, str]:
         for part in ("barrier", "test_dir"):
             (Path(folder) / part).mkdir()
         body = pickling.Pickled(pickling.dumps(functools.partial(on_rank, name, folder)))
+        size = 3 if name in ON_THREE_RANKS else RANKS
         spec = WorldSpec(
-            job=Job(body, RANKS, RANKS),
+            job=Job(body, size, size),
             real_backend=("gloo", "") if real else None,
             timeout=120,
             shown_ranks=frozenset(range(RANKS) if chosen() else ()),

@@ -213,6 +213,7 @@ def patches(core: Any, memory: Memory) -> list[Patch]:
             built,
             creates=True,
         ),
+        Patch("torch._C._distributed_c10d", "_hash_tensors", giving(int), built, creates=True),
         Patch(c10d.c10d.__name__, "_NCCL_AVAILABLE", by(True), built),
         Patch(c10d.c10d.__name__, "default_pg_nccl_timeout", by(timedelta(minutes=10)), built),
         Patch("torch.cuda.nvtx", "_nvtx", by(_Nvtx()), _NO_DRIVER),

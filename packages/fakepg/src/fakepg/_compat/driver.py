@@ -80,6 +80,10 @@ def _no_graphs(*args: object, **kwargs: object) -> NoReturn:
     )
 
 
+def _without_own_checks(queued: list[Any]) -> list[Any]:
+    return [each for each in queued if each[0].__qualname__ not in vars(torch.cuda)]
+
+
 def _identity(stream: torch.Stream) -> tuple[int, int, int]:
     return stream.stream_id, stream.device_index, stream.device_type
 
@@ -204,6 +208,7 @@ def patches(core: Any, memory: Memory) -> list[Patch]:
             Patch("torch.cuda", names, by(f), _NO_DRIVER, creates=True)
             for names, f in in_python.items()
         ),
+        Patch("torch.cuda", "_queued_calls", _without_own_checks, "They are about real GPUs"),
         Patch("torch:_C", "_has_cuda", by(True), built),
         Patch("torch.version", "cuda", lambda real: real or "13.0", built),
         Patch(
@@ -226,11 +231,14 @@ def patches(core: Any, memory: Memory) -> list[Patch]:
         Patch("torch:UntypedStorage", "resize_", resize, "It goes past the dispatcher"),
         Patch("torch:UntypedStorage", "__new__", new_storage, "The same"),
     ]
+    if _C._has_cuda:
+        return found
     legacy = (
         "FloatTensor DoubleTensor HalfTensor BFloat16Tensor LongTensor IntTensor ShortTensor "
         "CharTensor ByteTensor BoolTensor"
     )
-    return found + [Patch("torch.cuda", legacy, _legacy_type, built)] * (not _C._has_cuda)
+    types = {name: _legacy_type(getattr(torch.cuda, name)) for name in legacy.split()}
+    return found + [Patch("torch.cuda", name, by(kind), built) for name, kind in types.items()]
 
 
 class _Nvtx:

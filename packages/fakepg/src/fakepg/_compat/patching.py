@@ -33,14 +33,19 @@ class Patch(NamedTuple):
 def applied(patches: Iterable[Patch]) -> Iterator[None]:
     """Raises if an owner does not exist, or if no owner has a name."""
     with contextlib.ExitStack() as stack:
-        for patch in patches:
-            module = patch.owners.partition(":")[0]
-            if patch.is_lazy and module not in sys.modules:
-                sys.meta_path.insert(0, finder := _AfterImport(module, patch, stack))
-                stack.callback(sys.meta_path.remove, finder)
-            else:
-                _apply(patch, stack)
+        apply(patches, stack)
         yield
+
+
+def apply(patches: Iterable[Patch], stack: contextlib.ExitStack) -> None:
+    """They last until the stack is closed."""
+    for patch in patches:
+        module = patch.owners.partition(":")[0]
+        if patch.is_lazy and module not in sys.modules:
+            sys.meta_path.insert(0, finder := _AfterImport(module, patch, stack))
+            stack.callback(sys.meta_path.remove, finder)
+        else:
+            _apply(patch, stack)
 
 
 def _apply(patch: Patch, stack: contextlib.ExitStack) -> None:

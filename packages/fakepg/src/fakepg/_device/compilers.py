@@ -27,9 +27,12 @@ def _without_cuda(real: Any) -> Any:
     return compile_
 
 
-def patches() -> list[Patch]:
+def set_variables() -> None:
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ.setdefault("USE_HUB_KERNELS", "NO")  # transformers would download CUDA binaries.
+
+
+def patches() -> list[Patch]:
     held = "dynamo keeps the class that it saw on import"
     return [
         Patch(*internals.INDUCTOR, by(internals.compile_without_codegen), "It generates GPU code"),

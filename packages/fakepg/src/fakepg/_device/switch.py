@@ -14,7 +14,7 @@ import torch
 
 from fakepg._backend.groups import native_core
 from fakepg._compat import cpython, cuda, driver, internals
-from fakepg._compat.patching import Patch, applied, by
+from fakepg._compat.patching import Patch, apply, by
 from fakepg._device import attention, compilers, operators, races, streams
 
 Choice = Literal["auto", "emulate", "off"]
@@ -73,7 +73,7 @@ class Device:
         """The GPUs are those of the node that torchrun's variables describe."""
         node = (int(os.environ["GROUP_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
         with contextlib.ExitStack() as stack:
-            start = functools.partial(self._start, stack, node, memory or driver.Memory())
+            start = functools.partial(self._start, stack, node, memory)
             if self.cuda == "emulate":
                 start()
             elif self.cuda == "auto":
@@ -81,7 +81,7 @@ class Device:
             yield
 
     def _start(
-        self, stack: contextlib.ExitStack, node: tuple[int, int], memory: driver.Memory
+        self, stack: contextlib.ExitStack, node: tuple[int, int], memory: driver.Memory | None
     ) -> None:
         if not (native := native_core()):
             from fakepg._backend.fallback.cuda.emulation import emulating
@@ -95,10 +95,21 @@ class Device:
         torch.autograd.set_multithreading_enabled(False)  # For those who call the engine itself.
         if "stream-race" in self.ignore:
             ignore_races()
-        stack.enter_context(applied([*driver.patches(native.device, memory), *_patches()]))
+        compilers.set_variables()
+        apply(_patches(memory), contextlib.ExitStack())  # For good, as the core is.
 
 
-def _patches() -> list[Patch]:
+def prepare() -> None:
+    """Do in a template all that has no effect until the GPUs start. Its ranks then share that."""
+    if not internals.has_gpu():  # A real one keeps its kernels, unless a job asks otherwise.
+        operators.install()
+        _patches(None)
+    if not torch.accelerator.is_available():
+        driver.start_autograd()
+
+
+@functools.cache
+def _patches(memory: driver.Memory | None) -> list[Patch]:
     bound = "torch's own is bound to the driver"
     tests = {
         "flash": attention.can_use_flash,
@@ -106,6 +117,7 @@ def _patches() -> list[Patch]:
         "cudnn": attention.can_use_cudnn,
     }
     return [
+        *driver.patches(native_core().device, memory or driver.Memory()),
         Patch("torch.cuda torch.cuda.streams", "Stream", by(streams.Stream), bound),
         Patch("torch.cuda torch.cuda.streams", "Event", by(streams.Event), bound),
         *(Patch("torch:_C", f"_can_use_{k}_attention", by(f), bound) for k, f in tests.items()),
@@ -137,7 +149,7 @@ class _Trigger:
             for name in names.split()
         ]
         self.stack = contextlib.ExitStack()
-        self.stack.enter_context(applied([*asks * bool(native_core()), *needs]))
+        apply([*asks * bool(native_core()), *needs], self.stack)
         _Trigger.waiting = self
         self.stack.callback(setattr, _Trigger, "waiting", None)
 

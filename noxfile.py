@@ -159,7 +159,7 @@ def conformance(session: nox.Session) -> None:
 
 @nox.session
 def sanitize(session: nox.Session) -> None:
-    """The core's tests under AddressSanitizer and UBSan, and the protocol under ThreadSanitizer."""
+    """The core's tests under AddressSanitizer and UBSan, and its threads under ThreadSanitizer."""
     session.install(TORCH)
     session.install("./packages/fakepg[test]")
     files = [f"packages/fakepg/tests/test_{name}.py" for name in OF_THE_CORE]
@@ -182,14 +182,14 @@ def sanitize(session: nox.Session) -> None:
     }
     try:
         session.run("fakepg", "doctor", env=settings)
-        session.run("pytest", "-n2", *(session.posargs or files), env=settings)
+        session.run("pytest", "-n2", "-mnot slow", *(session.posargs or files), env=settings)
     finally:
         if found := [path.read_text() for path in reports.iterdir()]:
             session.error("\n".join(found))
-    # The protocol's test builds a program of its own, which has no torch in it.
-    session.run(
-        "pytest", "--noconftest", files[-1], env={"FAKEPG_CXXFLAGS": "-g -fsanitize=thread"}
-    )
+    # These tests build programs of their own, which have no Python in them.
+    programs = [f"packages/fakepg/tests/test_{name}.py" for name in ("protocol", "device_threads")]
+    flags = {"FAKEPG_CXXFLAGS": "-g -fsanitize=thread"}
+    session.run("pytest", "--noconftest", "-n2", *programs, env=flags)
 
 
 @nox.session

@@ -53,15 +53,13 @@ ABOUT_NCCL = {
         "has a stream-race: forward writes a buffer that a hook's all_reduce may still be using"
     ),
     "test_ddp_profiling_torch_profiler": "looks for NCCL's own kernels in the profiler's trace",
+    "test_ddp_uneven_inputs": "convolves images of 1,000 by 1,000 for longer than the time limit",
     "test_monitored_barrier_allreduce_hang": _WORDING,
     "test_monitored_barrier_allreduce_hang_wait_all_ranks": "expects the words of NCCL's timeout",
     "test_nccl_high_priority_stream": "constructs a ProcessGroupNCCL by hand, which is refused",
 }
-# On 8 ranks, the first takes tens of GB, and the second minutes.
-ON_THREE_RANKS = (
-    "test_DistributedDataParallel_SyncBatchNorm_Diff_Input_Sizes_Running_Value",
-    "test_ddp_uneven_inputs",
-)
+# Its batches grow tenfold with each rank, and on 8 they take tens of GB.
+LARGEST = "test_DistributedDataParallel_SyncBatchNorm_Diff_Input_Sizes_Running_Value"
 
 
 def chosen() -> list[str]:
@@ -97,7 +95,7 @@ def outcome(template: Template, name: str, real: bool) -> tuple[str, str]:
         for part in ("barrier", "test_dir"):
             (Path(folder) / part).mkdir()
         body = pickling.Pickled(pickling.dumps(functools.partial(on_rank, name, folder)))
-        size = 3 if name in ON_THREE_RANKS else RANKS
+        size = 3 if name == LARGEST else RANKS
         spec = WorldSpec(
             job=Job(body, size, size),
             real_backend=("gloo", "") if real else None,

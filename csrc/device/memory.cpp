@@ -26,6 +26,10 @@ Memory& memory = *new Memory;
 // CUDA's caching allocator counts in these units.
 size_t rounded(size_t bytes) { return (bytes + 511) / 512 * 512; }
 
+c10::Storage onHost(size_t bytes) {
+  return c10::Storage(c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), true);
+}
+
 void release(void* context) {
   const std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
   const std::lock_guard lock(mutex);
@@ -40,7 +44,7 @@ void release(void* context) {
 struct GpuAllocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t bytes) override {
     const c10::DeviceIndex gpu = usable(cuda(-1));
-    return adopt({c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), true}, gpu);
+    return adopt(onHost(bytes), gpu);
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
@@ -132,7 +136,7 @@ c10::DataPtr adopt(c10::Storage host, c10::DeviceIndex gpu) {
 void resize(const c10::Storage& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   const c10::DeviceIndex gpu = usable(storage.device());
-  const c10::Storage host(c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), true);
+  const c10::Storage host = onHost(bytes);
   if (const size_t kept = std::min(bytes, storage.nbytes())) {
     synchronize(clockOf(currentStream(gpu)));
     std::memcpy(host.mutable_data(), storage.data(), kept);

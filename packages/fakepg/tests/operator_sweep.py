@@ -13,6 +13,8 @@ RANDOM = """
     randint_like randn randn_like svd_lowrank pca_lowrank rrelu dropout dropout2d dropout3d
     alpha_dropout feature_alpha_dropout fractional_max_pool2d fractional_max_pool3d
 """.split()
+# torch takes another path on CUDA, which rounds differently or keeps statistics in float32.
+ROUNDED = ("scaled_dot_product_attention", "layer_norm", "linear_cross_entropy")
 
 
 def has_values(info, sample):
@@ -65,7 +67,13 @@ def compare(info, sample):
     if has_gpu_input and info.name not in ("cpu", "to"):
         assert all(each.is_cuda for each in tensors), "a result is on the host"
     found = tree_map(lambda each: each.cpu() if isinstance(each, torch.Tensor) else each, found)
-    if has_values(info, sample):
+    is_narrow = getattr(sample.input, "itemsize", 4) == 2
+    if has_values(info, sample) and info.name.endswith(ROUNDED[: None if is_narrow else 1]):
+        most = 0.05 if is_narrow else 1e-4
+        torch.testing.assert_close(
+            found, expected, equal_nan=True, check_dtype=False, atol=most, rtol=most
+        )
+    elif has_values(info, sample):
         torch.testing.assert_close(found, expected, equal_nan=True)
     else:
         kinds = [[getattr(each, "dtype", None) for each in side] for side in (found, expected)]

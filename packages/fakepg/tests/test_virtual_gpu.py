@@ -235,7 +235,7 @@ def test_triton_kernels_run_in_its_interpreter(cli):
         @triton.jit
         def double(x, out, n, BLOCK: tl.constexpr):
             at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-            tl.store(out + at, 2 * tl.load(x + at, at < n), at < n)
+            tl.store(out + at, 2 * tl.load(x + at, at < n) + tl.sum(at * 0), at < n)
 
         def run(x):
             out = torch.empty_like(x)

@@ -76,8 +76,8 @@ def main(arguments: argparse.Namespace) -> int:
     fault = None
     parts: list[Packed | None] = []
     is_light, cuda = survey.is_light(script), spec.device.cuda
-    preload = [] if is_light else [*internals.HEAVY_MODULES]
-    preload += [switch.PRELOAD] * (cuda == "emulate" or (cuda == "auto" and not is_light))
+    preload = [switch.PRELOAD] * (cuda == "emulate" or (cuda == "auto" and not is_light))
+    preload += [] if is_light else internals.HEAVY_MODULES
     try:
         with contextlib.closing(Template.forked(preload)) as forked:
             signal.signal(signal.SIGTERM, signal.default_int_handler)

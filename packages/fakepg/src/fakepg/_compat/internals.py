@@ -21,6 +21,7 @@ CUDA_LATER = ("torch.cuda", "_lazy_call")
 FSDP_MOVE = ("torch.distributed.fsdp._flat_param:FlatParamHandle", "flat_param_to")
 INDUCTOR = ("torch:_TorchCompileInductorWrapper", "__call__")
 DYNAMO_DEVICE = "torch._dynamo.device_interface:CudaInterface"
+TRITON_DRIVER = ("triton.runtime.driver", "_create_driver")
 BUILD_EXTENSION = ("torch.utils.cpp_extension", "_jit_compile")
 SAVE_CHECKPOINT = ("torch.distributed.checkpoint.state_dict_saver", "_save_state_dict")
 SAVE_FAILURE = "_create_global_plan"

@@ -35,7 +35,7 @@ class Rule(NamedTuple):
 _LAYOUTS = ("", "Sparse", "SparseCsr", "NestedTensor")
 _INDEXING = ("index", "_index_put_impl_")
 # These have no kernel of CUDA's own, but call a stub that does, or choose among cuDNN's.
-_WHOLE = ("convolution", "_convolution", "convolution_backward", "_grouped_mm")
+_WHOLE = ("convolution", "_convolution", "convolution_backward", "_grouped_mm", "ldexp", "ldexp_")
 _DIRECT = ("set_", "resize_", "is_set_to", "_fused_sdp_choice", "_nested_view_from_buffer")
 _BLAS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "addmv", "dot", "vdot")
 _COPIES = ("copy_", "copy_sparse_to_sparse_")
@@ -76,7 +76,7 @@ def _way(full_name: str, entry: str, keys: set[str], layout: str) -> str | None:
         return "copy"
     if not layout and full_name in REPLACEMENTS:
         return REPLACEMENTS[full_name].way
-    if not layout and name in _WHOLE:
+    if not layout and name in _WHOLE and "CompositeExplicitAutograd" in keys:
         return "whole"
     if f"{layout}CUDA" not in keys:
         return None

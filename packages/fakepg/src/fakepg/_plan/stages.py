@@ -16,7 +16,7 @@ from fakepg._plan.relay import Key
 
 MOST_STAGES = 64
 _ENTRY = "fakepg._plan.rank"  # It is slow to import, and only the template needs it.
-PRELOAD = (*internals.HEAVY_MODULES, switch.PRELOAD, _ENTRY)
+PRELOAD = (switch.PRELOAD, *internals.HEAVY_MODULES, _ENTRY)
 
 
 @dataclass(frozen=True)

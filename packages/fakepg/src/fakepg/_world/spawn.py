@@ -71,7 +71,7 @@ def run_function(
     spec = WorldSpec(
         job=Job(pickled, world_size, world_size, semantics), provides_group=True, **settings
     )
-    preload = [rank.__name__, *internals.HEAVY_MODULES, PRELOAD, *({"pytest"} & sys.modules.keys())]
+    preload = [PRELOAD, rank.__name__, *internals.HEAVY_MODULES, *({"pytest"} & sys.modules.keys())]
     try:
         with template.borrowed(preload) as borrowed:
             results = supervisor.run(spec, borrowed)

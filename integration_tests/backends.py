@@ -53,7 +53,7 @@ def with_gpus(is_real, body, gpus=1):
 
 
 def with_nccl(is_real, body, is_bound=False):
-    """Runs `body` on two ranks of ProcessGroupNCCL, which later releases of torch do not default to."""
+    """Runs `body` on two ranks of ProcessGroupNCCL, also where torch has a newer default."""
     if is_real and torch.cuda.device_count() < 2 and (why := refusal_to_share()):
         pytest.skip(f"there is one GPU, and NCCL's ranks cannot share it: {why}")
     by_value(body)

@@ -36,6 +36,7 @@ def test_a_tensor_is_on_the_gpu_and_a_move_copies(on_gpus):
             assert torch.arange(2).is_cuda
         legacy = torch.cuda.LongTensor([3]).type("torch.cuda.HalfTensor")
         assert (legacy.dtype, legacy.is_cuda, legacy.tolist()) == (torch.float16, True, [3])
+        assert x.type(torch.cuda.LongTensor).histc(2, 0, 2).tolist() == [0, 2]
         assert isinstance(legacy, torch.cuda.HalfTensor)
 
     on_gpus(body)
@@ -98,6 +99,9 @@ def test_two_gpus_do_not_mix(on_gpus):
         assert (first.to(1) + second).device == second.device
         with torch.cuda.device(1):
             assert ones(1).device == second.device
+        layer = nn.Linear(2, 1).cuda()
+        nn.DataParallel(layer, [0, 1])(torch.ones(4, 2)).sum().backward()
+        assert layer.weight.grad.tolist() == [[4, 4]]
         torch.cuda.manual_seed_all(3)
         drawn = torch.rand(4, device="cuda:0")
         assert torch.rand(4, device="cuda:1").tolist() == drawn.tolist()

@@ -19,21 +19,21 @@ class GpuGenerator final : public c10::GeneratorImpl {
   explicit GpuGenerator(c10::DeviceIndex gpu)
       : GeneratorImpl(cuda(gpu), c10::DispatchKeySet(c10::DispatchKey::CUDA)) {}
 
-  void set_current_seed(uint64_t seed) override { state_ = {seed, 0}; }
-  uint64_t current_seed() const override { return state_.seed; }
+  void set_current_seed(uint64_t seed) override { *state_ = {seed, 0}; }
+  uint64_t current_seed() const override { return state_->seed; }
   uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom(/*is_cuda=*/true));
-    return state_.seed;
+    return state_->seed;
   }
   void set_offset(uint64_t offset) override {
     TORCH_CHECK(offset % kOffsetUnit == 0, "offset must be a multiple of 4");
-    state_.offset = offset;
+    state_->offset = offset;
   }
-  uint64_t get_offset() const override { return state_.offset; }
+  uint64_t get_offset() const override { return state_->offset; }
 
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     const at::TensorBase bytes = at::detail::empty_cpu({sizeof(State)}, at::kByte);
-    std::memcpy(bytes.data_ptr(), &state_, sizeof(State));
+    std::memcpy(bytes.data_ptr(), state_.get(), sizeof(State));
     return bytes.getIntrusivePtr();
   }
   void set_state(const c10::TensorImpl& bytes) override {
@@ -43,7 +43,18 @@ class GpuGenerator final : public c10::GeneratorImpl {
                 "RNG state is wrong size");
     std::memcpy(&state, bytes.data(), bytes.numel());
     set_offset(state.offset);
-    state_.seed = state.seed;
+    state_->seed = state.seed;
+  }
+
+  // These two share a state between generators.
+  c10::intrusive_ptr<GeneratorImpl> graphsafe_get_state() const override {
+    const auto other = c10::make_intrusive<GpuGenerator>(device().index());
+    other->state_ = state_;
+    return other;
+  }
+  void graphsafe_set_state(const c10::intrusive_ptr<GeneratorImpl>& other) override {
+    TORCH_CHECK(other->device().is_cuda(), "Expected a CUDA Generator");
+    state_ = static_cast<GpuGenerator&>(*other).state_;
   }
 
  private:
@@ -53,11 +64,11 @@ class GpuGenerator final : public c10::GeneratorImpl {
 
   GeneratorImpl* clone_impl() const override {
     auto* clone = new GpuGenerator(device().index());
-    clone->state_ = state_;
+    *clone->state_ = *state_;
     return clone;
   }
 
-  State state_{c10::default_rng_seed_val, 0};
+  std::shared_ptr<State> state_ = std::make_shared<State>(State{c10::default_rng_seed_val, 0});
 };
 
 }  // namespace

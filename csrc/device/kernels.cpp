@@ -278,6 +278,9 @@ at::Tensor& setEmpty(at::Tensor& tensor) {
   return tensor.set_(c10::Storage(c10::Storage::use_byte_size_t(), 0, allocator(), true), 0, {0});
 }
 
+// Copy-on-write would take an allocation away from its storage.
+at::Tensor cloneNow(const at::Tensor& tensor) { return tensor.clone(); }
+
 void recordStream(at::Tensor& tensor, c10::Stream stream) {
   allocator()->recordStream(tensor.storage().data_ptr(), stream);
 }
@@ -310,6 +313,7 @@ void installKernels(const std::vector<Rule>& rules) {
   own("empty.memory_format", TORCH_FN(empty));
   own("empty_strided", TORCH_FN(emptyStrided));
   own("set_", TORCH_FN(setEmpty));
+  own("_lazy_clone", TORCH_FN(cloneNow));
   own("record_stream", TORCH_FN(recordStream));
   // These are `direct` too, and so common that boxing their arguments would show.
   own("as_strided", TORCH_FN(at::cpu::as_strided_symint));

@@ -164,7 +164,8 @@ def test_a_script_that_never_names_a_gpu_is_one_job(tmp_path):
     (tmp_path / "train.py").write_text(
         "import accelerate, torch\n"
         "it = accelerate.Accelerator()\n"
-        "it.print(it.device, it.gather(torch.tensor([it.process_index], device=it.device)).tolist())"
+        "ranks = it.gather(torch.tensor([it.process_index], device=it.device))\n"
+        "it.print(it.device, ranks.tolist())"
     )
     done = under_fakepg(
         tmp_path, "run", "--nproc-per-node=2", "train.py", ACCELERATE_DEBUG_MODE="1"

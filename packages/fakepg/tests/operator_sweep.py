@@ -6,13 +6,13 @@ import warnings
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-UNWRITTEN = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided".split()
+UNWRITTEN = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"
 # The GPU has a generator of its own.
 RANDOM = """
     bernoulli cauchy exponential geometric log_normal multinomial normal uniform rand_like randint
     randint_like randn randn_like svd_lowrank pca_lowrank rrelu dropout dropout2d dropout3d
     alpha_dropout feature_alpha_dropout fractional_max_pool2d fractional_max_pool3d
-""".split()
+"""
 # torch takes another path on CUDA, which rounds differently or keeps statistics in float32.
 ROUNDED = ("scaled_dot_product_attention", "layer_norm", "linear_cross_entropy")
 
@@ -21,7 +21,7 @@ def has_values(info, sample):
     name = info.name.removeprefix("nn.functional.")
     if name == "multi_head_attention_forward":
         return not sample.args[9]  # Its dropout.
-    return name not in UNWRITTEN + RANDOM and not sample.kwargs.get("dropout_p")
+    return name not in (UNWRITTEN + RANDOM).split() and not sample.kwargs.get("dropout_p")
 
 
 def copied(value, device):

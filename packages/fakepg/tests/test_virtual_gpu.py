@@ -45,7 +45,8 @@ SCRIPT = """
     model = DistributedDataParallel(Net().to(local).cuda(), device_ids=[local], output_device=local)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, fused=True)
     scaler, side = torch.amp.GradScaler("cuda", init_scale=4.0), torch.cuda.Stream()
-    data = TensorDataset(torch.randn(8, 64, generator=noise, device=device).cpu(), torch.arange(8) % 4)
+    inputs = torch.randn(8, 64, generator=noise, device=device)
+    data = TensorDataset(inputs.cpu(), torch.arange(8) % 4)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
     losses = []
@@ -72,7 +73,7 @@ SCRIPT = """
         assert 0 < torch.cuda.memory_allocated() <= torch.cuda.max_memory_allocated()
         assert torch.cuda.mem_get_info()[1] == torch.cuda.get_device_properties(0).total_memory
         made = []
-        thread = threading.Thread(target=lambda: made.append(torch.ones(1, pin_memory=True).to(device)))
+        thread = threading.Thread(target=lambda: made.append(torch.ones(1).to(device)))
         thread.start()
         thread.join()
         with torch.device("cuda"):
@@ -215,7 +216,7 @@ def test_what_needs_a_real_gpu_is_refused_by_name(tmp_path):
         for capture in (torch.cuda.CUDAGraph, torch.cuda.graph_pool_handle):
             with pytest.raises(NotImplementedError, match="CUDA graphs need a GPU"):
                 capture()
-        with pytest.raises(NotImplementedError, match="extension fused cannot run.*plain PyTorch"):
+        with pytest.raises(NotImplementedError, match=r"extension fused cannot run.*plain PyTorch"):
             cpp_extension.load("fused", ["adam.cu"], build_directory=str(tmp_path))
         with pytest.raises(NotImplementedError, match="aten::_cslt_compress has no kernel"):
             torch._cslt_compress(torch.ones(32, 32, device="cuda"))

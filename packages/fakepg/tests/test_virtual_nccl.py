@@ -129,7 +129,7 @@ def test_calls_on_one_stream_keep_their_order_across_groups():
         on_nccl(body, 2, False)
     first = body.__code__.co_firstlineno
     assert raised.value.states[0].source.line == first + 5
-    assert f"waited for at" in str(raised.value)
+    assert "waited for at" in str(raised.value)
     assert f".py:{first + 7} " in str(raised.value)
 
 

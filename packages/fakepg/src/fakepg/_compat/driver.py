@@ -3,18 +3,15 @@
 import collections
 import functools
 from collections.abc import Callable
-from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
 
-from fakepg._compat import c10d
-from fakepg._compat.patching import Patch, by, giving
+from fakepg._compat.patching import Patch, Replace, by, giving
 
 _C = torch._C
 _NCCL_VERSION = 2 << 32 | 28 << 16 | 9
-_NOTHING = giving(lambda: None)
 _NO_DRIVER = "There is no driver"
 
 
@@ -53,35 +50,22 @@ class _Runtime(SimpleNamespace):
         return lambda *args: 0
 
 
-class ProcessGroupNCCL:
-    """A CPU build has no such class. Only its options have a use here."""
-
-    NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
-
-    class NCCLConfig(SimpleNamespace):
-        blocking = cga_cluster_size = min_ctas = max_ctas = split_share = cta_policy = -(2**31)
-        net_name = None
-
-    class Options(_C._distributed_c10d.Backend.Options):
-        def __init__(self, is_high_priority_stream: bool = False) -> None:
-            super().__init__("nccl", timedelta(minutes=10))
-            self.is_high_priority_stream = is_high_priority_stream
-            self.config, self.split_from, self.split_color = ProcessGroupNCCL.NCCLConfig(), None, 0
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
+def _refusing(what: str) -> Replace:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError(
-            "fakepg makes NCCL's groups itself. Call init_process_group or new_group"
+            f"{what} need a GPU, and this one is fakepg's virtual GPU. Turn them off for this run"
         )
 
-
-def _no_graphs(*args: object, **kwargs: object) -> NoReturn:
-    raise NotImplementedError(
-        "CUDA graphs need a GPU, and this one is fakepg's virtual GPU. Turn them off for this run"
-    )
+    return by(refuse)
 
 
 def _without_own_checks(queued: list[Any]) -> list[Any]:
     return [each for each in queued if each[0].__qualname__ not in vars(torch.cuda)]
+
+
+def _never_fusing(real: Any) -> Any:
+    real(False)
+    return lambda can_fuse: None
 
 
 def _identity(stream: torch.Stream) -> tuple[int, int, int]:
@@ -93,25 +77,6 @@ def _exchange_device(index: int) -> int:
         return -1
     torch.cuda.init()
     return _C._accelerator_exchangeDevice(index)
-
-
-def _legacy_type(real: Any) -> type:
-    """A CPU build refuses to call `torch.cuda.FloatTensor` and its kin."""
-    on_host = getattr(torch, real.__name__)
-
-    class Legacy(type):
-        def __call__(cls, *args: Any, device: Any = None) -> Any:
-            if args and isinstance(args[0], torch.Tensor):
-                return args[0].to(device or "cuda", real.dtype)
-            return on_host(*args).cuda(device)
-
-        def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, real)
-
-        def __getattr__(cls, name: str) -> Any:
-            return getattr(real, name)
-
-    return Legacy(real.__name__, (), {"__module__": "torch.cuda"})
 
 
 def patches(core: Any, memory: Memory) -> list[Patch]:
@@ -197,9 +162,7 @@ def patches(core: Any, memory: Memory) -> list[Patch]:
         "_cudart": _Runtime(cudaMemGetInfo=memory.free_and_total),
         "utilization memory_usage temperature power_draw clock_rate": lambda device=None: 0,
     }
-    nccl = getattr(torch.distributed, "ProcessGroupNCCL", ProcessGroupNCCL)
-    built = "A CPU build says that it has none"
-    found = [
+    return [
         *(
             Patch("torch:_C", names, by(f), _NO_DRIVER, creates=True)
             for names, f in bindings.items()
@@ -209,36 +172,18 @@ def patches(core: Any, memory: Memory) -> list[Patch]:
             for names, f in in_python.items()
         ),
         Patch("torch.cuda", "_queued_calls", _without_own_checks, "They are about real GPUs"),
-        Patch("torch:_C", "_has_cuda", by(True), built),
-        Patch("torch.version", "cuda", lambda real: real or "13.0", built),
-        Patch(
-            c10d.MODULES + " torch._C._distributed_c10d",
-            "ProcessGroupNCCL",
-            by(nccl),
-            built,
-            creates=True,
-        ),
-        Patch("torch._C._distributed_c10d", "_hash_tensors", giving(int), built, creates=True),
-        Patch(c10d.c10d.__name__, "_NCCL_AVAILABLE", by(True), built),
-        Patch(c10d.c10d.__name__, "default_pg_nccl_timeout", by(timedelta(minutes=10)), built),
         Patch("torch.cuda.nvtx", "_nvtx", by(_Nvtx()), _NO_DRIVER),
         Patch("torch.backends.cudnn", "is_acceptable", giving(lambda: False), "There is no cuDNN"),
         Patch(
             "torch.cuda.graphs", "_cuda_isCurrentStreamCapturing", giving(lambda: False), _NO_DRIVER
         ),
-        Patch("torch.cuda.graphs", "_graph_pool_handle", by(_no_graphs), _NO_DRIVER),
-        Patch("torch.cuda:CUDAGraph", "__new__", by(_no_graphs), _NO_DRIVER),
+        Patch("torch.cuda.graphs", "_graph_pool_handle", _refusing("CUDA graphs"), _NO_DRIVER),
+        Patch("torch.cuda:CUDAGraph", "__new__", _refusing("CUDA graphs"), _NO_DRIVER),
+        Patch("torch.cuda:MemPool", "__new__", _refusing("Memory pools"), _NO_DRIVER),
+        Patch("torch:_C", "_jit_override_can_fuse_on_gpu", _never_fusing, "It generates GPU code"),
         Patch("torch:UntypedStorage", "resize_", resize, "It goes past the dispatcher"),
         Patch("torch:UntypedStorage", "__new__", new_storage, "The same"),
     ]
-    if _C._has_cuda:
-        return found
-    legacy = (
-        "FloatTensor DoubleTensor HalfTensor BFloat16Tensor LongTensor IntTensor ShortTensor "
-        "CharTensor ByteTensor BoolTensor"
-    )
-    types = {name: _legacy_type(getattr(torch.cuda, name)) for name in legacy.split()}
-    return found + [Patch("torch.cuda", name, by(kind), built) for name, kind in types.items()]
 
 
 class _Nvtx:

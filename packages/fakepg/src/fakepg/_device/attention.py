@@ -1,5 +1,6 @@
 """Which kernel `scaled_dot_product_attention` takes, after torch's sdp_utils.cpp for an H100."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -68,16 +69,16 @@ def can_use_cudnn(given: Inputs, debug: bool = False) -> bool:
     )
 
 
-_TESTS = {
-    int(SDPBackend.FLASH_ATTENTION): can_use_flash,
-    int(SDPBackend.EFFICIENT_ATTENTION): can_use_efficient,
-    int(SDPBackend.CUDNN_ATTENTION): can_use_cudnn,
-    int(SDPBackend.MATH): lambda _: torch.backends.cuda.math_sdp_enabled(),
+_TESTS: dict[int, Callable[[Inputs], bool]] = {
+    SDPBackend.FLASH_ATTENTION.value: can_use_flash,
+    SDPBackend.EFFICIENT_ATTENTION.value: can_use_efficient,
+    SDPBackend.CUDNN_ATTENTION.value: can_use_cudnn,
+    SDPBackend.MATH.value: lambda _: torch.backends.cuda.math_sdp_enabled(),
 }
 
 
 def choose(given: Inputs) -> int:
     for kernel in cuda.attention_order():
-        if kernel in _TESTS and _TESTS[kernel](given):  # type: ignore[operator]
+        if kernel in _TESTS and _TESTS[kernel](given):
             return kernel
     raise RuntimeError("No available kernel. Aborting execution.")

@@ -39,8 +39,15 @@ _WHOLE = ("convolution", "_convolution", "convolution_backward", "_grouped_mm", 
 _DIRECT = ("set_", "resize_", "is_set_to", "_fused_sdp_choice", "_nested_view_from_buffer")
 _BLAS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "addmv", "dot", "vdot")
 _COPIES = ("copy_", "copy_sparse_to_sparse_")
-_OWN = ("empty.memory_format", "empty_strided", "set_", "record_stream", "as_strided", "view")
-_OWN += ("_reshape_alias",)
+_OWN = (
+    "empty.memory_format",
+    "empty_strided",
+    "set_",
+    "record_stream",
+    "as_strided",
+    "view",
+    "_reshape_alias",
+)
 """In csrc/device/kernels.cpp."""
 
 

@@ -18,7 +18,7 @@ class Stream(torch.Stream):
     def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> "Stream":
         if identity:
             return super().__new__(cls, **identity)
-        stream = super().__new__(cls, _gpu(device), priority=priority)  # type: ignore[call-arg]
+        stream = super().__new__(cls, _gpu(device), priority=priority)
         stream.priority = min(priority, 0)
         return stream
 
@@ -41,6 +41,14 @@ class Stream(torch.Stream):
         return event
 
 
+def external(stream_ptr: int, device: Any = None) -> Stream:
+    """The stream whose `cuda_stream` this is."""
+    like = torch.cuda.default_stream(_gpu(device))
+    return Stream(
+        stream_id=stream_ptr, device_index=like.device_index, device_type=like.device_type
+    )
+
+
 class Event(torch.Event):
     __module__ = "torch.cuda"
 
@@ -51,7 +59,7 @@ class Event(torch.Event):
         interprocess: bool = False,
         external: bool = False,
     ) -> "Event":
-        event = super().__new__(cls, "cuda", enable_timing=enable_timing)  # type: ignore[call-arg]
+        event = super().__new__(cls, "cuda", enable_timing=enable_timing)
         event.has_timing = enable_timing
         return event
 

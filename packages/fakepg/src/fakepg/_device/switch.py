@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Literal
 import torch
 
 from fakepg._backend.groups import native_core
-from fakepg._compat import cpython, cuda, driver, internals
+from fakepg._compat import cpython, cuda, cuda_build, driver, internals
 from fakepg._compat.patching import Patch, apply, by
 from fakepg._device import attention, compilers, operators, races, streams
 
@@ -118,6 +118,8 @@ def _patches(memory: driver.Memory | None) -> list[Patch]:
     }
     return [
         *driver.patches(native_core().device, memory or driver.Memory()),
+        *cuda_build.patches(),
+        Patch("torch.cuda torch.cuda.streams", "ExternalStream", by(streams.external), bound),
         Patch("torch.cuda torch.cuda.streams", "Stream", by(streams.Stream), bound),
         Patch("torch.cuda torch.cuda.streams", "Event", by(streams.Event), bound),
         *(Patch("torch:_C", f"_can_use_{k}_attention", by(f), bound) for k, f in tests.items()),

@@ -95,7 +95,8 @@ def efficient(
 def efficient_backward(
     gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any, scale: Any = None
 ) -> Any:
-    bias, output, lse, seed, _, p, wanted, causal = (*rest, False)[:8]
+    bias, output, lse, seed, _, p, wanted, *last = rest
+    causal = last[0] if last else False
     of_bias = bias is not None and wanted[3]
     attention = Attention(
         q, k, v, scale, p, int(seed) if p else 0, bias, _window(causal), causal == 2
@@ -141,10 +142,10 @@ def _refuse_others(name: str, **options: Any) -> None:
 
 @replaces("_efficient_attention_forward")
 def efficient_by_position(*args: Any, scale: Any = None, **others: Any) -> Any:
-    q, k, v, bias, starts, _, _, _, p, mask_type, gives_lse = (*args, False)[:11]
+    q, k, v, bias, starts, _, _, _, p, mask_type, *gives_lse = args
     _refuse_others("memory-efficient attention", cu_seqlens_q=starts, **others)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    output, *rest = efficient(q, k, v, bias, gives_lse, p, mask_type, scale=scale)
+    output, *rest = efficient(q, k, v, bias, any(gives_lse), p, mask_type, scale=scale)
     return output.transpose(1, 2), *rest, q.shape[2], k.shape[2]
 
 

@@ -1,4 +1,4 @@
-"""Dropout, and softmax that widens its input."""
+"""Dropout, a histogram of integers, and softmax that widens its input."""
 
 from typing import Any
 
@@ -28,6 +28,12 @@ def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     output, mask = fused_dropout(x, 1 - p, native_core().device.draw())
     return output, mask.view(torch.bool)
+
+
+@replaces("histc")
+def histogram(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
+    """CUDA counts integers too, as the routers of mixtures of experts do."""
+    return torch.histc(x if x.is_floating_point() else x.double(), bins, low, high).to(x.dtype)
 
 
 def _widening(name: str) -> None:

@@ -24,7 +24,8 @@ def layer_norm(x: Tensor, shape: Sequence[int], weight: Maybe, bias: Maybe, eps:
     for each in (weight, bias):
         if each is not None and each.dtype is not x.dtype:  # The CPU would take it.
             raise RuntimeError(f"expected scalar type {x.dtype} but found {each.dtype}")
-    output, mean, rstd = torch.native_layer_norm(_wide(x), shape, *_widened(weight, bias), eps)
+    weight, bias = _widened(weight, bias)
+    output, mean, rstd = torch.native_layer_norm(_wide(x), shape, weight, bias, eps)
     return output.to(x.dtype), mean, rstd
 
 

@@ -86,7 +86,7 @@ class Attention:
         return float(self.query.shape[-1] ** -0.5 if self.scale is None else self.scale)
 
     def _scores(self) -> Tensor:
-        scores = self.query.float() @ self._repeated(self.key).mT * self._scale()
+        scores: Tensor = self.query.float() @ self._repeated(self.key).mT * self._scale()
         return scores if (mask := self._mask()) is None else scores + mask
 
     def _repeated(self, x: Tensor) -> Tensor:

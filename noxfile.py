@@ -117,7 +117,7 @@ def thorough(session: nox.Session) -> None:
     """What the default sessions leave out, and then disttypes and pipecomm on real gloo."""
     install(session, "transformers")
     session.run("pytest", "-n2", "-m", "slow and not gpu")
-    session.run("pytest", "-n2", "-m", "gpu")  # With no GPU, their bodies run on an emulated one.
+    session.run("pytest", "-n2", "-m", "gpu")  # With no GPU, their bodies run on a virtual one.
     session.run("pytest", "-n2", "--world-backend=gloo", "-mworld", *ON_GLOO_TOO)
 
 

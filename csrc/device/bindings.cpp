@@ -188,6 +188,7 @@ void bind(py::module_& parent) {
     hasTimeline = true;
   });
   module.def("ignore_races", [] { racesAreIgnored = true; });
+  module.def("has_waiting_kernel", [] { return waitingKernels > 0; });
   module.def("is_on", [] { return isOn.load(); });
   module.def("initialise", torch::wrap_pybind_function([] { usable(cuda(-1)); }));
   module.def("is_in_bad_fork", &isInBadFork);

@@ -203,6 +203,7 @@ class Kernel final : public c10::OperatorKernel {
     const Launch launch{name_.c_str(), currentStream(gpu), interpreter::currentSite()};
     Uses uses;
     for (const Operand& each : operands) addUses(uses, *each.tensor, each.writes);
+    if (blocks) synchronize(clockOf(launch.stream));  // Here the host waits on a GPU too.
     const Moment moment = begin(launch, uses);
     const bool writesToHost = way_ == Way::copy && operands[0].tensor->is_cpu();
     const size_t first = stack.size() - arguments_.size();

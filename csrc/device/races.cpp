@@ -1,5 +1,7 @@
 #include "races.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <deque>
 #include <span>
@@ -109,6 +111,8 @@ bool isReceived(Call& send, c10::Stream stream) {
 void settle(const Launch& launch, const Conflict& conflict) {
   const Access& earlier = conflict.earlier;
   if (conflict.isOrdered || racesAreIgnored) {
+    ++waitingKernels;
+    const auto done = c10::make_scope_exit([] { --waitingKernels; });
     // On a GPU nothing would wait in a race, so that wait must not become a deadlock.
     return finish(*earlier.call, /*courteous=*/!conflict.isOrdered);
   }

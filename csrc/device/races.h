@@ -9,6 +9,9 @@ namespace fakepg::device {
 
 inline std::atomic<bool> racesAreIgnored = false;
 
+// How many kernels wait for a call's bytes. On a GPU the host would not wait with them.
+inline std::atomic<int> waitingKernels = 0;
+
 // A strided tensor that a kernel or a call reads or writes. Its owner outlives this.
 struct Use {
   const c10::TensorImpl* tensor;

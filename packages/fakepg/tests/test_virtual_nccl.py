@@ -182,3 +182,16 @@ def test_a_host_far_ahead_gets_every_result(shuffle):
         return torch.stack(tensors)[:, 0].tolist() == [*range(count)]
 
     assert on_nccl(body, 3, shuffle=shuffle) == [True] * 3
+
+
+@pytest.mark.parametrize(("use", "is_certain"), [("neg", False), ("item", True)])
+def test_a_deadlock_that_rests_on_a_kernels_wait_says_so(use, is_certain):
+    def body(rank):
+        gloo, x = dist.new_group(backend="gloo"), ones(1)
+        calls = [lambda: (dist.all_reduce(x), getattr(x, use)()), lambda: dist.barrier(gloo)]
+        for call in calls[:: 1 if rank else -1]:
+            call()
+
+    with pytest.raises(fakepg.DeadlockError) as raised:
+        on_nccl(body, is_bound=True)
+    assert ("This deadlock is not certain" not in str(raised.value)) == is_certain

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from fakepg._backend import sites
+from fakepg._backend.groups import native_core
 from fakepg._compat import cpython
 from fakepg._launch import Link
 from fakepg._model import Packed, Spool
@@ -88,6 +89,7 @@ class Agent:
             threads=[_describe(thread, frames) for thread in self._threads()],
             histories=self.log.histories(),
             creations=list(self.log.creations),
+            has_waiting_kernel=native_core().device.has_waiting_kernel(),
         )
 
     def _threads(self) -> list[threading.Thread]:

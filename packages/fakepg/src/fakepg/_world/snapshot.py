@@ -73,3 +73,5 @@ class Snapshot:
     histories: Sequence[History]
     creations: Sequence[Op]
     """The latest calls of `new_group` that made a group with this rank in it."""
+    has_waiting_kernel: bool
+    """Whether the host waits for a call only because a kernel needs its bytes."""

@@ -95,7 +95,7 @@ class Attention:
         return x.float().repeat_interleave(groups, 1) if groups > 1 else x.float()
 
     def _summed(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, (self.key.shape[1], -1)).sum(2)
+        return torch.unflatten(x, 1, (self.key.shape[1], -1)).sum(2)
 
     def _dropped(self, x: Tensor) -> Tensor:
         """The same entries each time, so that backward need keep only the seed."""

@@ -113,7 +113,7 @@ def _deadlock(views: Views) -> DeadlockError | None:
     some_ended = any(view.ended for view in views)
     headline = f"every rank waits{' or has ended' * some_ended}, and nothing can match"
     opening = [headline, _activities(views), layout.cycle(views, ring) if ring else []]
-    report = _report(opening, views, parted, closing)
+    report = _report(opening, views, parted, closing, advice.about_running_ahead(views))
     return DeadlockError(report, cycle=ring, **_common(views, parted))
 
 

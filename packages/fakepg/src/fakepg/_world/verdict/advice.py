@@ -142,6 +142,19 @@ def about_cycle(views: Sequence[RankView], ring: Sequence[int]) -> str:
     return "Each of these ranks needs the next to make its call first. Reorder the calls on one."
 
 
+def about_running_ahead(views: Sequence[RankView]) -> str | None:
+    """A deadlock among calls on streams is certain. One that also holds up a host may not be."""
+    held = [view.rank for view in views if view.snapshot and view.snapshot.has_waiting_kernel]
+    on_host = any(view.store_wait or any(not call.lane for call in view.blockers) for view in views)
+    if not (held and on_host):
+        return None
+    return (
+        f"This deadlock is not certain. On {layout.ranks(held)}, a kernel waits for the call's "
+        "result, and on a GPU the host would run on. If it would then do what the other ranks wait "
+        "for, before any synchronize, the job works there."
+    )
+
+
 def about_exceptions(views: Sequence[RankView]) -> str | None:
     """A `finally` that communicates hangs, and so hides the exception that led to it."""
     for view in views:

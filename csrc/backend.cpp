@@ -140,7 +140,11 @@ Handle Backend::allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoale
   for (const at::Tensor& tensor : tensors) {
     transfers.push_back({Buffer::whole(tensor), Buffer::whole(tensor)});
   }
-  return run({Kind::all_reduce, transfers, 0, &opts.reduceOp}, opts);
+  return run({.kind = Kind::all_reduce,
+              .transfers = transfers,
+              .reduction = &opts.reduceOp,
+              .isListReduction = true},
+             opts);
 }
 
 Handle Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& opts) {
@@ -326,7 +330,8 @@ void Backend::shutdown() {
 void Backend::abort() {
   closedBy_ = "aborted";
   peers_->abort();
-  for (const c10::Stream& stream : communicators_.streams(/*withPairs=*/true)) abandonCalls(stream);
+  for (const c10::Stream& stream : communicators_.streams(/*withPairs=*/true))
+    device::abandon(stream);
 }
 
 }  // namespace fakepg

@@ -12,18 +12,17 @@ void checkType(const Op& op, at::ScalarType dtype) {
   constexpr at::ScalarType kKnown[] = {Bool, Char, Byte, Int, Long, Half, Float, Double, BFloat16};
   // torch.distributed views complex numbers as real ones, wherever it supports them.
   if (std::ranges::count(kKnown, dtype) || isFloat8(dtype) || at::isComplexType(dtype)) return;
-  TORCH_CHECK(!op.isPointToPoint() && op.kind != Kind::all_to_all, "Unconvertible NCCL type ",
-              dtype);
+  TORCH_CHECK(op.kind != Kind::all_to_all, "Unconvertible NCCL type ", dtype);
   TORCH_CHECK_TYPE(false,
                    "Input tensor data type is not supported for NCCL process group: ", dtype);
 }
 
 void checkLayout(const Op& op, const at::Tensor& tensor) {
   if (tensor.is_contiguous(tensor.suggest_memory_format())) return;
-  // NCCL sends bytes in the order of memory. The meeting compares that order at both ends.
-  TORCH_CHECK_VALUE(op.isPointToPoint(), "Tensors must be contiguous");
-  TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(),
-                    "Tensors for P2P must be non-overlapping and dense");
+  // NCCL moves bytes in the order of memory. The meeting compares that order between ranks.
+  TORCH_CHECK_VALUE(op.isPointToPoint() || op.isListReduction, "Tensors must be contiguous");
+  TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(), "Tensors ",
+                    op.isPointToPoint() ? "for P2P " : "", "must be non-overlapping and dense");
 }
 
 }  // namespace

@@ -81,6 +81,7 @@ struct Op {
   bool anySource = false;
   bool async = true;  // false where torch itself waits for the call before returning
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
+  bool isListReduction = false;    // all_reduce_coalesced, whose tensors NCCL checks less
   c10::DeviceIndex gpu = -1;       // of a barrier that names one
   const Queued* queued = nullptr;  // set where the tensors are twins of the virtual GPU's
 

@@ -137,7 +137,7 @@ void StreamWork::block(std::chrono::milliseconds timeout) {
   try {
     answer_->wait(timeout);
   } catch (...) {
-    if (isNccl_) abandonCalls(stream_);
+    device::abandon(stream_);
     throw;
   }
   isCompleted();
@@ -181,13 +181,7 @@ void finishCalls(c10::Stream stream) {
   try {
     device::synchronize(device::clockOf(stream));
   } catch (const std::exception&) {
-    abandonCalls(stream);  // A job that recovers from a lost rank destroys the group first.
-  }
-}
-
-void abandonCalls(c10::Stream stream) {
-  for (const auto& call : device::inFlightBefore(device::clockOf(stream))) {
-    if (call->communicator == stream.id()) device::retire(*call);
+    device::abandon(stream);  // A job that recovers from a lost rank destroys the group first.
   }
 }
 

@@ -43,7 +43,5 @@ class StreamWork final : public Work {
 
 // Waits for the calls on a communicator's stream, as destroying it does.
 void finishCalls(c10::Stream stream);
-// Forgets the calls that are in flight on a stream, as torch does when it aborts a communicator.
-void abandonCalls(c10::Stream stream);
 
 }  // namespace fakepg

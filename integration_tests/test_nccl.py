@@ -64,7 +64,8 @@ def test_a_script_sees_nccl(on_nccl):
 def test_float8_and_channels_last_are_reduced(on_nccl):
     def body():
         dist.all_reduce(image := ones(2, 3, 2, 2).to(memory_format=torch.channels_last))
-        assert image.sum() == 48
+        dist.all_reduce_coalesced([transposed := ones(2, 3).t()])
+        assert (image.sum(), transposed.sum()) == (48, 12)
         if torch.cuda.get_device_capability() >= (9, 0):
             dist.all_reduce(x := ones(4).to(torch.float8_e4m3fn))
             assert x.float().tolist() == [2] * 4

@@ -45,11 +45,27 @@ int addStream(c10::DeviceIndex gpu, std::string name) {
   return streams.all.size() - 1;
 }
 
+Calls allInFlight() {
+  const std::lock_guard lock(mutex);
+  return streams.inFlight;
+}
+
+void giveUp(Call& call) {
+  retire(call);
+  const std::lock_guard lock(mutex);
+  streams.host.join(call.moment);
+}
+
 }  // namespace
 
 void Clock::join(const Clock& other) {
   if (ticks_.size() < other.ticks_.size()) ticks_.resize(other.ticks_.size());
   for (size_t i = 0; i < other.ticks_.size(); ++i) ticks_[i] = std::max(ticks_[i], other.ticks_[i]);
+}
+
+void Clock::join(Moment moment) {
+  if (std::ssize(ticks_) <= moment.stream) ticks_.resize(moment.stream + 1);
+  ticks_[moment.stream] = std::max(ticks_[moment.stream], moment.tick);
 }
 
 Moment Clock::advance(int stream) {
@@ -164,7 +180,7 @@ void finish(Call& call, bool courteous) {
   try {
     if (!work || !work->finish(courteous)) return;
   } catch (...) {
-    retire(call);  // Its error is raised once.
+    giveUp(call);  // Its error is raised once.
     throw;
   }
   retire(call);
@@ -180,10 +196,14 @@ void retire(Call& call) {
   std::erase_if(streams.inFlight, [&](const auto& each) { return each.get() == &call; });
 }
 
+void abandon(c10::Stream communicator) {
+  for (const auto& call : allInFlight()) {
+    if (call->communicator == communicator.id()) giveUp(*call);
+  }
+}
+
 void retireFinished() {
-  std::unique_lock lock(mutex);
-  const Calls calls = streams.inFlight;
-  lock.unlock();
+  const Calls calls = allInFlight();
   for (const auto& call : calls) {
     // One that has failed stays, so that its error is raised where its result is needed.
     if (const auto work = workOf(*call); work && work->hasSucceeded()) finish(*call);

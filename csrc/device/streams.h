@@ -29,6 +29,7 @@ class Clock {
     return moment.stream < std::ssize(ticks_) && moment.tick <= ticks_[moment.stream];
   }
   void join(const Clock& other);
+  void join(Moment moment);
   Moment advance(int stream);
 
  private:
@@ -85,6 +86,8 @@ c10::intrusive_ptr<Work> workOf(const Call& call);
 void finish(Call& call, bool courteous = false);
 // Forgets a call, whether or not it has finished.
 void retire(Call& call);
+// Gives up the calls of a communicator that has failed. Their tensors are free to be used again.
+void abandon(c10::Stream communicator);
 // Retires the calls that have finished, and keeps the host from running ahead without bound.
 void retireFinished();
 

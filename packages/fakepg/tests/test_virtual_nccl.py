@@ -1,6 +1,7 @@
 """The jobs that hang or go wrong on NCCL, which only the virtual GPU can be asked about."""
 
 import os
+from datetime import timedelta
 
 import pytest
 import torch
@@ -168,6 +169,21 @@ def test_a_lost_rank_raises_where_the_result_is_needed():
         return rank
 
     assert on_nccl(body, faults=[fakepg.Fault("kill", 1, 2)]) == [0, None]
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_a_tensor_can_be_used_again_after_its_call_has_timed_out(backend):
+    def body(rank):
+        dist.barrier(group := dist.new_group(backend=backend))
+        if rank:
+            work = dist.all_reduce(x := ones(1), group=group, async_op=True)
+            with pytest.raises(RuntimeError, match="timed out"):
+                work.wait(timedelta(milliseconds=10))
+            torch.cuda.synchronize()
+            return x.add_(1).item()
+        return None
+
+    assert on_nccl(body) == [None, 2]
 
 
 @pytest.mark.parametrize("shuffle", [None, 1])

@@ -154,7 +154,7 @@ def test_checkpoints_name_their_device(on_gpus):
         for is_zip in (True, False):
             torch.save({"x": ones(2)}, file := io.BytesIO(), _use_new_zipfile_serialization=is_zip)
             for where, expected in [(None, "cuda"), ("cpu", "cpu"), ({"cuda:0": "cpu"}, "cpu")]:
-                x = torch.load(io.BytesIO(file.getvalue()), map_location=where)["x"]
+                x = torch.load(io.BytesIO(file.getvalue()), where, weights_only=is_zip)["x"]
                 assert (x.device.type, x.tolist()) == (expected, [1, 1])
 
     on_gpus(body)

@@ -20,7 +20,7 @@ node = { bandwidth = "100 GB/s", latency = "0 s" }
 network = { bandwidth = "80 Gb/s", latency = "0 s" }
 """
 HEAD = """import sys, torch, torch.distributed as dist
-dist.init_process_group("nccl")
+dist.init_process_group("nccl"); torch.cuda.set_device(dist.get_rank() % 8)
 x = torch.ones(10_000, 10_000, dtype=torch.bfloat16, device="cuda")  # x @ x takes 20 ms.
 """
 WITHOUT_X = HEAD.partition("x = ")[0]

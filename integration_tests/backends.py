@@ -19,7 +19,7 @@ ON_GPUS = ("world-cuda", "nccl")
 
 
 def run(backend, body, size, *args):
-    """Each rank's result. With no GPU, world-cuda has virtual ones, so that its bodies are run too."""
+    """Each rank's result. With no GPU, world-cuda runs its bodies on virtual ones."""
     by_value(body)
 
     def call():

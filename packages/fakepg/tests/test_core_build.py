@@ -18,12 +18,12 @@ fork = multiprocessing.get_context("fork")
 
 @pytest.fixture
 def sources(tmp_path):
-    """The core's own rules, over three small units. Two of them include a header."""
+    """The core's own rules, over four small units. Two of them include a header."""
     (folder := tmp_path / "our sources $1/units").mkdir(parents=True)
     shutil.copy(loader.sources() / "core.ninja", folder.parent)
     (folder.parent / "shared.h").write_text("#define VALUE 1\n")
-    for unit in ("calls", "python", "protocol"):
-        start = "#define VALUE 0" if unit == "protocol" else '#include "../shared.h"'
+    for unit in ("calls", "python", "protocol", "device"):
+        start = "#define VALUE 0" if unit in ("protocol", "device") else '#include "../shared.h"'
         function = f'extern "C" [[gnu::visibility("default")]] int {unit}() {{ return VALUE; }}'
         (folder / f"{unit}.cpp").write_text(f"{start}\n{function}\n")
     return folder.parent
@@ -35,7 +35,7 @@ def steps(capfd):
     )
 
 
-EVERY_STEP = ["calls.cpp", "native.so", "protocol.cpp", "python.cpp"]
+EVERY_STEP = ["calls.cpp", "device.cpp", "native.so", "protocol.cpp", "python.cpp"]
 
 
 def test_only_what_a_change_reaches_is_compiled_again(sources, tmp_path, capfd):

@@ -113,6 +113,7 @@ AS_TORCH = f"exec({ASK!r}, {{'__name__': 'torch.optim', 'torch': torch}})"
     ("flags", "lines", "expected"),
     [
         ((), f"'Not for cuda.'\n{AS_TORCH}  # cuda", "False"),
+        ((), f"torch.distributed.init_process_group(backend='gloo')\n{ASK}", "False"),
         (
             (),
             f"torch.ones(1, requires_grad=True).backward()\n{ASK}\n"

@@ -211,3 +211,13 @@ def test_a_deadlock_that_rests_on_a_kernels_wait_says_so(use, is_certain):
     with pytest.raises(fakepg.DeadlockError) as raised:
         on_nccl(body, is_bound=True)
     assert ("This deadlock is not certain" not in str(raised.value)) == is_certain
+
+
+def test_the_group_that_spawn_provides_follows_each_tensors_device():
+    def exchange(device):
+        other, x = 1 - dist.get_rank(), torch.ones(2, device=device)
+        finish(isend(x[:1], other), irecv(x[1:], other))
+
+    fakepg.spawn(exchange, 2, ("cpu",), cuda=True)
+    with pytest.raises(fakepg.DeadlockError, match="batch_isend_irecv"):
+        fakepg.spawn(exchange, 2, ("cuda",), cuda=True)

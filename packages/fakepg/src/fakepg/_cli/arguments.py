@@ -70,7 +70,7 @@ def add_script(parser: argparse.ArgumentParser, with_cuda: bool = True) -> None:
 
 
 def device_of(arguments: argparse.Namespace, script: Script) -> switch.Device:
-    cuda = switch.decide(arguments.cuda, lambda: survey.asks_for_cuda(script))
+    cuda = switch.decide(arguments.cuda, lambda: survey.device_named(script))
     return switch.Device(cuda, tuple(arguments.ignore))
 
 

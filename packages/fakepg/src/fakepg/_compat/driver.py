@@ -1,4 +1,4 @@
-"""What stands for CUDA's driver and for NCCL, where torch's Python calls them."""
+"""What stands for CUDA's driver, where torch's Python calls them."""
 
 import collections
 import functools
@@ -60,7 +60,7 @@ def _refusing(what: str) -> Replace:
 
 
 def _without_own_checks(queued: list[Any]) -> list[Any]:
-    return [each for each in queued if each[0].__qualname__ not in vars(torch.cuda)]
+    return [each for each in queued if getattr(each[0], "__qualname__", "") not in vars(torch.cuda)]
 
 
 def _never_fusing(real: Any) -> Any:
@@ -210,4 +210,5 @@ def start_autograd() -> None:
 
 LOOKS = (("torch.cuda", "_is_compiled"), ("torch:_C", "_accelerator_getAccelerator"))
 """Every question about whether there is a GPU comes to one of these."""
-NEEDS = ("torch.cuda", "_lazy_init set_device")
+NEEDS = (("torch.cuda", "_lazy_init"), ("torch.cuda", "set_device"))
+"""Every use of a GPU starts with one of these."""

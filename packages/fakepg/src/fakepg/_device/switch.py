@@ -17,7 +17,8 @@ from fakepg._compat import cpython, cuda, cuda_build, driver, internals
 from fakepg._compat.patching import Patch, apply, by
 from fakepg._device import attention, compilers, operators, races, streams
 
-Choice = Literal["auto", "emulate", "off"]
+Choice = Literal["auto", "emulate", "off", "if needed"]
+"""The last is for a job on gloo. It gets GPUs if it uses one, and not when a library only looks."""
 KINDS = ("stream-race",)
 """Those that can be ignored."""
 PRELOAD = "fakepg._device.preload"
@@ -25,13 +26,15 @@ _BANNER = "cuda runs on the CPU, as a virtual GPU (--cuda off to stop that)"
 _ASKERS = ("torch.cuda", "torch.accelerator")
 
 
-def decide(choice: Choice, script_asks: Callable[[], bool]) -> Choice:
-    """Gives "auto" only if the script may yet ask for a GPU, through a library."""
+def decide(choice: Choice, named: Callable[[], Literal["gpu", "cpu", None]]) -> Choice:
+    """Gives "auto" only if a library may yet look for a GPU on the script's behalf."""
     if choice != "auto":
         return choice
-    if internals.has_gpu():
-        return "off"
-    return "emulate" if script_asks() else "auto"
+    return "off" if internals.has_gpu() else for_script(named())
+
+
+def for_script(named: Literal["gpu", "cpu", None]) -> Choice:
+    return "emulate" if named == "gpu" else "if needed" if named == "cpu" else "auto"
 
 
 def print_banner(mode: str, choice: Choice) -> None:
@@ -76,8 +79,10 @@ class Device:
             start = functools.partial(self._start, stack, node, memory)
             if self.cuda == "emulate":
                 start()
-            elif self.cuda == "auto":
-                stack.enter_context(_Trigger(start, announce).stack)
+            elif self.cuda != "off":
+                # The fallback takes over only from the next call, so it would miss a look.
+                looks_count = self.cuda == "auto" and bool(native_core())
+                stack.enter_context(_Trigger(start, announce, looks_count).stack)
             yield
 
     def _start(
@@ -136,33 +141,22 @@ class _Trigger:
 
     waiting: "ClassVar[_Trigger | None]" = None
 
-    def __init__(self, start: Callable[[], None], announce: bool) -> None:
+    def __init__(self, start: Callable[[], None], announce: bool, looks_count: bool) -> None:
         self._start, self._announce = start, announce
         self._lock, self._process, self._has_fired = threading.RLock(), os.getpid(), False
-        asks = [
-            Patch(*each, functools.partial(self._watched, each, True), "It asks")
-            for each in driver.LOOKS
-        ]
-        owner, names = driver.NEEDS
-        needs = [
-            Patch(
-                owner, name, functools.partial(self._watched, (owner, name), False), "It needs one"
-            )
-            for name in names.split()
-        ]
         self.stack = contextlib.ExitStack()
-        apply([*asks * bool(native_core()), *needs], self.stack)
+        for place in (*driver.NEEDS, *driver.LOOKS * looks_count):
+            apply([Patch(*place, functools.partial(self._watched, place), "It asks")], self.stack)
         _Trigger.waiting = self
         self.stack.callback(setattr, _Trigger, "waiting", None)
 
-    def _watched(self, place: tuple[str, str], only_asks: bool, real: Any) -> Any:
+    def _watched(self, place: tuple[str, str], real: Any) -> Any:
         @functools.wraps(real)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not self._has_fired and not (only_asks and _is_asked_by_torch()):
+            if not self._has_fired and not (place in driver.LOOKS and _is_asked_by_torch()):
                 self.fire()
-            return (getattr(pkgutil.resolve_name(place[0]), place[1]) if self._has_fired else real)(
-                *args, **kwargs
-            )
+            now = getattr(pkgutil.resolve_name(place[0]), place[1]) if self._has_fired else real
+            return now(*args, **kwargs)
 
         return call
 

@@ -46,8 +46,8 @@ def run_rank(
     try:
         for listener in listeners:
             stack.enter_context(listening(listener))
-        peers.connect(job, stack)
         stack.enter_context(device)
+        peers.connect(job, stack)  # It may make a group, whose rules depend on the device.
         try:
             outcome = Outcome(returned=job.body())
         except SystemExit as stop:

@@ -5,15 +5,19 @@ import re
 import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import Literal
 
 from fakepg._launch.script import Script
 
 _ASKS = re.compile(rb"cuda|nccl|torch\.accelerator")
+_ON_GLOO = re.compile(rb"init_process_group\(.*'gloo'")
 _MOST_FILES = 300
 
 
-def asks_for_cuda(script: Script) -> bool:
-    """Whether the script, or a module beside it that it imports, speaks of a GPU."""
+def device_named(script: Script) -> Literal["gpu", "cpu", None]:
+    """Whether the script, or a module beside it that it imports, speaks of a GPU; or else makes its
+    default group with gloo."""
+    named: Literal["cpu", None] = None
     folder = Path.cwd() if script.is_module else Path(script.target).resolve().parent
     path = [str(folder), *sys.path]
     left = _files_of(script.target, path) if script.is_module else [Path(script.target)]
@@ -32,9 +36,12 @@ def asks_for_cuda(script: Script) -> bool:
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 names = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
                 left += [each for name in names for each in _files_of(name, [str(folder)])]
-        if _ASKS.search(ast.unparse(tree).encode(errors="replace")):
-            return True
-    return False
+        source = ast.unparse(tree).encode(errors="replace")
+        if _ASKS.search(source):
+            return "gpu"
+        if _ON_GLOO.search(source):
+            named = "cpu"
+    return named
 
 
 def _files_of(module: str, path: list[str]) -> list[Path]:

@@ -10,7 +10,7 @@ from fakepg._backend.groups import native_core
 from fakepg._backend.listeners import Recorder
 from fakepg._backend.options import Options
 from fakepg._compat import cpython, dispatcher, patching
-from fakepg._device.switch import KINDS, Device
+from fakepg._device.switch import KINDS, Choice, Device, for_script
 from fakepg._launch import Link, format_error, run_rank, survey
 from fakepg._mirror.peers import MirrorPeers
 from fakepg._model import Packed, RankPlan
@@ -34,11 +34,12 @@ def main(spec: PlanSpec, rank: int, link: Link) -> None:
         if len(notes) < _MOST_NOTES:
             notes[f"{source}: {what}" if source else what] = None
 
-    accounting = Accounting(PlannedGpu(spec.cluster), survey.asks_for_cuda(spec.script), note)
+    cuda = for_script(survey.device_named(spec.script))
+    accounting = Accounting(PlannedGpu(spec.cluster), cuda == "emulate", note)
     os.register_at_fork(after_in_child=lambda: setattr(accounting, "is_on", False))
     peers, recorder = MirrorPeers(rank, Options(), planned=True), Recorder()
     listeners = (Collectives(accounting, Relay(link)), recorder)
-    outcome = run_rank(spec.job, peers, _device(accounting, spec.steps, note), listeners)
+    outcome = run_rank(spec.job, peers, _device(accounting, cuda, spec.steps, note), listeners)
     if outcome.error is not None:
         link.send("failed", format_error(outcome.error))
     elif outcome.status:
@@ -50,7 +51,9 @@ def main(spec: PlanSpec, rank: int, link: Link) -> None:
 
 
 @contextlib.contextmanager
-def _device(accounting: Accounting, steps: int, note: Callable[[str], None]) -> Iterator[None]:
+def _device(
+    accounting: Accounting, cuda: Choice, steps: int, note: Callable[[str], None]
+) -> Iterator[None]:
     def accounted(real: Any) -> Any:
         def run(thread: object) -> None:
             with dispatcher.entered(accounting):
@@ -67,7 +70,7 @@ def _device(accounting: Accounting, steps: int, note: Callable[[str], None]) -> 
         patching.Patch(*cpython.RUN_THREAD, accounted, "A mode is for one thread"),
     ]
     # Most kernels do not run, so races cannot be told.
-    device = Device("emulate" if accounting.has_host else "auto", KINDS)
+    device = Device(cuda, KINDS)
     with (
         patching.applied(patches),
         device.running(announce=False, memory=PlannedMemory(gpu)),

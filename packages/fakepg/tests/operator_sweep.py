@@ -69,10 +69,12 @@ def compare(info, sample):
     found = tree_map(lambda each: each.cpu() if isinstance(each, torch.Tensor) else each, found)
     is_narrow = getattr(sample.input, "itemsize", 4) == 2
     if has_values(info, sample) and info.name.endswith(ROUNDED[: None if is_narrow else 1]):
-        most = 0.05 if is_narrow else 1e-4
-        torch.testing.assert_close(
-            found, expected, equal_nan=True, check_dtype=False, atol=most, rtol=most
-        )
+        for ours, theirs in zip(found, expected, strict=True):
+            sizes = [] if theirs is None else theirs.nan_to_num(0, 0, 0).abs().flatten().tolist()
+            most = (0.02 if is_narrow else 1e-4) * max([1, *sizes])
+            torch.testing.assert_close(
+                ours, theirs, equal_nan=True, check_dtype=False, atol=most, rtol=0
+            )
     elif has_values(info, sample):
         torch.testing.assert_close(found, expected, equal_nan=True)
     else:

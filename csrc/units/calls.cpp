@@ -1,5 +1,5 @@
 // Each file in this folder is one run of the compiler. torch's headers take about ten seconds to
-// read, so the sources that need them share two runs, one for each core of a small machine.
+// read, so the sources that need them share a few runs.
 #include "../backend.cpp"
 #include "../checks.cpp"
 #include "../communicators.cpp"

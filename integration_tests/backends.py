@@ -10,10 +10,8 @@ import torch
 import torch.distributed as dist
 
 import fakepg
-from fakepg._check.checker import check_function
 from fakepg._compat.internals import has_gpu
-from fakepg._device.switch import Device
-from fakepg._world.spawn import run_function
+from fakepg._world import checker, spawn
 
 ON_THE_CPU = ("world-gloo", "world-nccl", "gloo")
 ON_GPUS = ("world-cuda", "nccl")
@@ -39,6 +37,10 @@ def run(backend, body, size, *args):
     return on_real_processes(backend, call, size)
 
 
+def run_function(body, size, **options):
+    return spawn.returned_by(spawn.run_function(body, spawn.config_for(size, **options)))
+
+
 def by_value(body):
     cloudpickle.register_pickle_by_value(__import__(body.__module__))
     return body
@@ -49,8 +51,8 @@ def with_gpus(is_real, body, gpus=1):
     if is_real and torch.cuda.device_count() < gpus:
         pytest.skip(f"needs {gpus} GPUs")
     by_value(body)
-    device = Device("off" if is_real else "emulate")
-    run_function(lambda: dist.get_rank() or body(), 1 if is_real else gpus, device=device)
+    cuda = "real" if is_real else "virtual"
+    run_function(lambda: dist.get_rank() or body(), 1 if is_real else gpus, cuda=cuda)
 
 
 def with_nccl(is_real, body, is_bound=False, size=2, timeout=240):
@@ -70,8 +72,8 @@ def with_nccl(is_real, body, is_bound=False, size=2, timeout=240):
 
         if is_real:
             return on_real_processes("nccl", call, size, timeout, TORCH_DIST_USE_NCCL2="0")
-        environment = {**os.environ, "TORCH_DIST_USE_NCCL2": "0"}
-        return run_function(call, size, device=Device("emulate"), environment=environment)
+        environment = {"TORCH_DIST_USE_NCCL2": "0"}
+        return run_function(call, size, cuda="virtual", environment=environment)
 
 
 def checked(body, size=2, ignore=()):
@@ -82,7 +84,8 @@ def checked(body, size=2, ignore=()):
         torch.cuda.set_device(dist.get_rank())
         body()
 
-    return check_function(call, size, ignore, device=Device("emulate"))[0]
+    config = spawn.config_for(size, checks=True, ignore=ignore, cuda="virtual")
+    return checker.report_of(spawn.run_function(call, config))
 
 
 def on_real_processes(backend, call, size, timeout=240, **environment):

@@ -20,12 +20,11 @@ import unittest
 from pathlib import Path
 
 from fakepg import WorldError
-from fakepg._device.switch import Device
-from fakepg._launch import pickling, raised
-from fakepg._launch.job import Job
-from fakepg._launch.template import Template
-from fakepg._world import supervisor
-from fakepg._world.spec import WorldSpec
+from fakepg._device import switch
+from fakepg._launch import Template
+from fakepg._model import Config
+from fakepg._rank import pickling, raised
+from fakepg._world import forking, supervisor
 
 SUITE = "torch.testing._internal.distributed.distributed_test"
 RANKS = 8  # With fewer, torch skips its tests of subgroups.
@@ -96,15 +95,16 @@ def outcome(template: Template, name: str, real: bool) -> tuple[str, str]:
             (Path(folder) / part).mkdir()
         body = pickling.Pickled(pickling.dumps(functools.partial(on_rank, name, folder)))
         size = 3 if name == LARGEST else RANKS
-        spec = WorldSpec(
-            job=Job(body, size, size),
+        config = Config(
+            world_size=size,
             real_backend=("gloo", "") if real else None,
             timeout=120,
             shown_ranks=frozenset(range(RANKS) if chosen() else ()),
-            environment={**os.environ, "TEMP_DIR": folder},
+            environment={"TEMP_DIR": folder},
         )
         try:
-            supervisor.run(spec, template)
+            if ending := forking.run(body, config, template, warn=len).ending:
+                raise ending
         except supervisor.RankRaised as failure:
             skipped = isinstance(raised.unpack(failure.raised, 0, RANKS), unittest.SkipTest)
             return "skipped" if skipped else "failed", failure.raised.summary
@@ -136,14 +136,14 @@ def on_virtual_gpus(template: Template, name: str) -> tuple[str, str]:
 def main() -> int:
     is_nccl = "--nccl" in sys.argv
     os.environ.update(BACKEND="nccl" if is_nccl else "gloo", OMP_NUM_THREADS="1")
-    os.environ.update(Job(main, RANKS, RANKS).variables(0))
+    os.environ.update(Config(world_size=RANKS).variables(0))
     os.environ["INIT_METHOD"] = "file://"  # Read on import. Each test gets a file of its own.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    supervisor.check_room(RANKS)
+    forking.check_room(RANKS)
 
     counts = collections.Counter()
     # The tests look for GPUs as they are imported, so the ranks inherit this process's.
-    with Device("emulate" if is_nccl else "off").running(announce=False):
+    with switch.running(Config(cuda="virtual" if is_nccl else "off")):
         names = [name for name in dir(all_tests()) if name.startswith("test_")]
         with contextlib.closing(Template.forked(())) as template:
             for name in names:

@@ -5,24 +5,20 @@ A mutant counts if its weights end otherwise than those of one process, or if it
 
 import collections
 import functools
-import os
 import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 import trainers
 
 import fakepg
-from fakepg._check.examination import Examination
-from fakepg._device.switch import Device
-from fakepg._launch import Job, Script
+from fakepg._model import Config
 from fakepg._model.values import Values
+from fakepg._rank.script import Script
 from fakepg._report import value_difference
-from fakepg._world.spawn import run_world
-from fakepg._world.spec import WorldSpec
+from fakepg._world import spawn
 
 LAYOUTS = ("dp", "tp", "sp", "pp", "zero", "dp+tp", "pp+sp")
 
@@ -54,18 +50,20 @@ class Outcome(NamedTuple):
 
 
 def run(layout, mutation="", clips=False):
-    size, verdict = trainers.size_of(layout), None
-    examination = Examination(size, keeps_values=True)
     with tempfile.TemporaryDirectory() as folder:
-        with mock.patch.dict(os.environ, RESULTS=folder, CLIP="1" * clips):
-            job = Job(Script(trainers.__file__, [layout, mutation]), size, size)
-            spec = WorldSpec(job=job, device=Device("emulate"), inspector=examination.watch())
-        try:
-            run_world(spec, examination)
-        except fakepg.WorldError as error:
-            verdict = error
+        config = Config(
+            world_size=trainers.size_of(layout),
+            environment={"RESULTS": folder, "CLIP": "1" * clips},
+            cuda="virtual",
+            checks=True,
+            keeps_values=True,
+        )
+        result = spawn.run_warm(Script(trainers.__file__, [layout, mutation]), config)
+        report, verdict = result.report, result.ending
+        if report.failure and report.failure.kind == "exception":
+            spawn.returned_by(result)
         ranks = [] if verdict else [torch.load(each) for each in Path(folder).iterdir()]
-    return Outcome(examination.check, examination.values, verdict, ranks)
+    return Outcome(report, result.values, verdict, ranks)
 
 
 def trains_as(outcome, reference):
@@ -93,6 +91,7 @@ def baseline(layout, clips=False):
     correct = run(layout, clips=clips)
     assert trains_as(correct, reference)
     assert finder(correct, reference) == "missed", correct.check
+    assert correct.check.passed, correct.check
     assert not correct.check.not_checked, correct.check
     return reference, correct
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from unittest import mock
 
 from fakepg._cli import main
-from fakepg._launch import Script, Template
+from fakepg._launch import Template
 from fakepg._plan import planner, stages
+from fakepg._rank.script import Script
 
 HEAD = """import os, shutil, sys, torch, torch.distributed as dist
 from pathlib import Path
@@ -25,7 +26,7 @@ x = torch.randn(8192, 4096, device="cuda")
 @functools.cache
 def _template():
     heavy = ("torch.distributed.checkpoint", "torch.distributed.pipelining")
-    return Template.started([*stages.PRELOAD, *heavy, "fakepg._world.shapes_only"])
+    return Template.started([*stages.PRELOAD, *heavy, "fakepg._rank.shapes_only"])
 
 
 def command(*words):

@@ -17,8 +17,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
-from fakepg._check.checker import check_function
-from fakepg._device.switch import Device
+from fakepg._world import checker, spawn
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a real GPU is used as it is")
 
@@ -33,7 +32,8 @@ def checked(job, *args, size=2, ignore=(), **settings):
         torch.cuda.set_device(dist.get_rank())
         job(*args)
 
-    return check_function(body, size, ignore, device=Device("emulate"), **settings)[0]
+    config = spawn.config_for(size, checks=True, ignore=ignore, cuda="virtual", **settings)
+    return checker.report_of(spawn.run_function(body, config))
 
 
 def only_finding(job, kind, size=2):

@@ -8,7 +8,9 @@ import pytest
 
 import fakepg
 from fakepg._cli import main
-from fakepg._model import recording
+from fakepg._model import Config, recording
+from fakepg._rank.script import Script
+from fakepg._world import spawn
 
 # Its words choose faults. With none, it trains alike on any number of ranks.
 SCRIPT = """
@@ -129,17 +131,12 @@ def test_from_pytest(python):
 @pytest.fixture
 def compared(script, capsys):
     """What `diff --values` says of one rank against four."""
-    from fakepg._check.examination import Examination
-    from fakepg._launch import Job, Script
-    from fakepg._world.spawn import run_world
-    from fakepg._world.spec import WorldSpec
 
     def compare(ours, theirs):
         for size, words in ((1, ours), (4, theirs)):
-            examination = Examination(size, checks=False, keeps_values=True)
-            job = Job(Script(str(script), words), size, size)
-            run_world(WorldSpec(job=job, inspector=examination.watch()), examination)
-            recording.Run(values=examination.values).save(str(size))
+            config = Config(world_size=size, keeps_values=True)
+            result = spawn.run_warm(Script(str(script), words), config)
+            recording.Run(values=result.values).save(str(size))
         return main(["diff", "--values", "1", "4"]), " ".join(capsys.readouterr().out.split())
 
     return compare

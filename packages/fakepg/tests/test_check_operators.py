@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves, tree_map
 
-from fakepg._check.checker import check_function
-from fakepg._device.switch import Device
+from fakepg._world import spawn
 
 
 def scalar(result):
@@ -31,7 +30,8 @@ def unchecked(job, *args):
         torch.optim.SGD([{"params": model.parameters()}], 0).step()
         return len(large)
 
-    check, (count,) = check_function(body, 1, (), device=Device("emulate"))
+    result = spawn.run_function(body, spawn.config_for(1, checks=True, cuda="virtual"))
+    check, (count,) = result.report, spawn.returned_by(result)
     assert not check.findings, str(check)
     assert len(check.parameters) == count
     return count, check.not_checked

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import fakepg
-from fakepg._world.spawn import run_function
+from fakepg._world import spawn
 
 COUNT = int(os.environ.get("FAKEPG_FUZZ", 24))
 
@@ -115,7 +115,11 @@ def test_a_program_gets_a_verdict_only_if_it_is_stuck(seed):
 def test_the_model_agrees_with_gloo(seed, tmp_path):
     size, steps = program(seed)
     gloo = ("gloo", f"file://{tmp_path}/store")
-    run = functools.partial(run_function, functools.partial(play, seed), size, real_backend=gloo)
+
+    def run(timeout):
+        config = spawn.config_for(size, real_backend=gloo, timeout=timeout)
+        return spawn.returned_by(spawn.run_function(functools.partial(play, seed), config))
+
     if is_stuck(steps):
         with pytest.raises(fakepg.WorldError, match="after its timeout"):
             run(timeout=1.5)

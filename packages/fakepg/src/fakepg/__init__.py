@@ -14,28 +14,28 @@ from fakepg._compat import versions as _versions
 if TYPE_CHECKING:
     from fakepg._backend.listeners import record
     from fakepg._backend.options import Options, forbid_collectives, options
-    from fakepg._check.checker import check
     from fakepg._mirror.group import FakeProcessGroup
     from fakepg._mirror.init import init
     from fakepg._mirror.store import FakeStore
     from fakepg._model import (
-        Check,
         DeadlockError,
         DesertionError,
+        Fault,
         Finding,
         MismatchError,
         RankState,
         StreamRaceError,
         WorldError,
     )
+    from fakepg._model import Report as Check
     from fakepg._model.file import RecordingError
     from fakepg._model.op import Frame, Group, Op
     from fakepg._model.plan import Plan, PlanError
     from fakepg._model.rank_plan import RankPlan
     from fakepg._model.recording import Recording, load
     from fakepg._plan.planner import plan
+    from fakepg._world.checker import check
     from fakepg._world.spawn import spawn
-    from fakepg._world.spec import Fault
 
     __version__: str
 
@@ -74,8 +74,9 @@ __all__ = [
 _MODULES = (
     *("_model", "_model.file", "_model.recording", "_backend.options", "_backend.listeners"),
     *("_mirror.store", "_mirror.init", "_mirror.group", "_world.spawn", "_plan.planner"),
-    "_check.checker",
+    "_world.checker",
 )
+_PRIVATE_NAMES = {"Check": "Report"}
 
 if not TYPE_CHECKING:
 
@@ -84,7 +85,8 @@ if not TYPE_CHECKING:
         if name == "__version__":
             return _versions.of_fakepg()
         for module in _MODULES if name in __all__ else ():
-            if callable(value := getattr(importlib.import_module(f"fakepg.{module}"), name, None)):
+            found = importlib.import_module(f"fakepg.{module}")
+            if callable(value := getattr(found, _PRIVATE_NAMES.get(name, name), None)):
                 return globals().setdefault(name, value)
         raise AttributeError(f"module 'fakepg' has no attribute {name!r}")
 

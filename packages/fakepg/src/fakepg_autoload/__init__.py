@@ -9,6 +9,6 @@ import os
 
 def load() -> None:
     if os.environ.get("FAKEPG_COMMAND"):
-        from fakepg._exec import hook
+        from fakepg._launch import hook
 
         hook.install()

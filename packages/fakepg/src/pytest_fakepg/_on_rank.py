@@ -16,7 +16,7 @@ import pytest
 from _pytest import capture
 from _pytest import logging as pytest_logging
 
-from fakepg._world.rank import GivesWay
+from fakepg._rank.member import SkippedRank
 
 _NO_NEWS = ("no-data-collected", "module-not-measured", "module-not-imported")
 _unfinished: list[object] = []
@@ -27,7 +27,7 @@ class Failed(Exception):
     """pytest's own outcomes cannot be pickled."""
 
 
-class Skipped(GivesWay):
+class Skipped(SkippedRank):
     """The arguments are "skip" or "xfail", and the reason."""
 
 
@@ -195,7 +195,7 @@ def run_case(case: unittest.TestCase) -> None:
     case(result=_Result())
 
 
-class Seen(NamedTuple):
+class RankOutput(NamedTuple):
     warnings: list[tuple[str, type[Warning], str, int]]
     coverage: bytes | None
 
@@ -209,7 +209,7 @@ class Test:
     log_level: int
     coverage: dict[str, Any] | None
 
-    def __call__(self) -> Seen:
+    def __call__(self) -> RankOutput:
         __tracebackhide__ = True
         logging.getLogger().setLevel(self.log_level)
         measuring = None
@@ -231,7 +231,7 @@ class Test:
         if measuring:
             measuring.stop()
         shown = [(str(each.message), each.category, each.filename, each.lineno) for each in log]
-        return Seen(shown, measuring.get_data().dumps() if measuring else None)
+        return RankOutput(shown, measuring.get_data().dumps() if measuring else None)
 
     def _run(self) -> None:
         __tracebackhide__ = True

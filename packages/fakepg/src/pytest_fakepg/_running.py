@@ -18,11 +18,10 @@ import torch
 
 import fakepg
 from fakepg._compat import internals
-from fakepg._device.switch import Choice, Device
-from fakepg._model.check import Waiver
-from fakepg._world.spawn import run_function
+from fakepg._model.report import INCONCLUSIVE, exit_status
+from fakepg._world import checker, spawn
 from pytest_fakepg._fixtures import Fixtures
-from pytest_fakepg._on_rank import Failed, Seen, Skipped, Test, run_case
+from pytest_fakepg._on_rank import Failed, RankOutput, Skipped, Test, run_case
 
 
 def run(item: pytest.Function, size: int, settings: dict[str, Any]) -> None:
@@ -63,25 +62,27 @@ def run(item: pytest.Function, size: int, settings: dict[str, Any]) -> None:
 def _run_world(
     body: Callable[[], Any],
     size: int,
+    modules_by_value: Sequence[str],
+    warn: Callable[[str], None],
     check: bool = False,
     ignore: Sequence[str] = (),
     cuda: bool = False,
-    **settings: Any,
-) -> list[Seen | None]:
+    **options: Any,
+) -> list[RankOutput | None]:
     __tracebackhide__ = True
     if ignore and not (check or cuda):
         pytest.fail("world's ignore waives findings, so it needs check=True", pytrace=False)
-    choice: Choice = "emulate" if cuda and not internals.has_gpu() else "off"
-    settings["device"] = Device.waiving(choice, Waiver.all_of(ignore))
-    if not check:
-        return run_function(body, size, **settings)
-    from fakepg._check.checker import check_function
-
-    found, results = check_function(body, size, ignore, **settings)
-    if found.findings:
-        pytest.fail(str(found), pytrace=False)
-    print(found)
-    return results
+    config = spawn.config_for(
+        size, checks=check, ignore=ignore, cuda=spawn.cuda_for(cuda), **options
+    )
+    result = spawn.run_function(body, config, modules_by_value, warn)
+    if check:
+        report = checker.report_of(result)
+        if exit_status(report, config.waives(INCONCLUSIVE)):
+            parts = filter(None, (report, report.failure))
+            pytest.fail("\n\n".join(map(str, parts)), pytrace=False)
+        print(report)
+    return spawn.returned_by(result)
 
 
 @contextlib.contextmanager
@@ -120,7 +121,7 @@ def _backend(item: pytest.Function, size: int, settings: dict[str, Any]) -> Iter
     with tempfile.TemporaryDirectory() as folder:
         settings["real_backend"] = (backend, f"file://{folder}/store")
         loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        settings["environment"] = {**loopback, **os.environ}
+        settings["environment"] = {k: os.environ.get(k, v) for k, v in loopback.items()}
         yield
 
 

@@ -28,7 +28,7 @@ class Rules(NamedTuple):
     """Whether two ranks may use one GPU."""
 
 
-class Sides(NamedTuple):
+class RulesByDevice(NamedTuple):
     """A group's rules for host tensors and for a GPU's. Equal ones make one backend."""
 
     host: Rules | None = Rules()
@@ -43,7 +43,7 @@ class Launched:
     """The script's own `pg_options`, perhaps meant for NCCL."""
     default: Options
     """For a default group that is given none."""
-    sides: Sides
+    sides: RulesByDevice
     peers: Callable[[str, Sequence[int], int, Rules], Any]
     """Gives the core's peers of one backend, from the group's name, its ranks and ours."""
     bound: torch.device | None = None
@@ -97,7 +97,7 @@ def create(group: Any, launched: Any) -> Any:
     rank, ranks = group.group_rank, group.global_ranks_in_group or range(group.group_size)
     native = native_core()
     if not isinstance(launched, Launched):
-        launched = Launched(launched, Options(), Sides(), lambda *_: native.mirror_peers())
+        launched = Launched(launched, Options(), RulesByDevice(), lambda *_: native.mirror_peers())
     if not hasattr(chosen := launched.given, "reductions"):
         default = dist.group.WORLD
         inherits = default is not None and c10d.own_backend(default) is not None

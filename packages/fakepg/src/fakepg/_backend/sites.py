@@ -6,8 +6,9 @@ import os
 import site
 import sys
 import sysconfig
+import traceback
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Literal
 
 import torch
@@ -57,6 +58,14 @@ def current() -> Site:
 def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
     """The user's frames from `frame` outward; where there are none, those of installed packages."""
     return _site(*_lines(frame), None).stack
+
+
+def stack_of_traceback(start: TracebackType | None) -> tuple[Frame, ...]:
+    """As `stack_of`, for the place at which an exception was raised."""
+    steps = reversed([*traceback.walk_tb(start)])
+    lines = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in steps]
+    users, libraries = ([e for e in lines if owner(e[0]) == kind] for kind in ("user", "library"))
+    return tuple(frame_at(*line) for line in (users or libraries)[:MOST_FRAMES])
 
 
 def frame_at(file: str, line: int, function: str) -> Frame:

@@ -1,139 +1,125 @@
-"""Asks a world's ranks what they saw, and puts the judges' findings together."""
+"""Asks a world's ranks for their traces, and makes a report of what the judges find in them."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from fakepg._check import inconclusive
 from fakepg._check.judge import batches, clips, drift, files, gradients, loads, ties, values
 from fakepg._check.judge.layout import Layout
-from fakepg._check.rank.inspector import Watch
-from fakepg._compat import linux
-from fakepg._launch import raised
-from fakepg._model import (
-    Check,
-    DesertionError,
-    Evidence,
-    Finding,
-    StreamRaceError,
-    describe_ranks,
-    text,
-)
-from fakepg._model.check import Waiver
+from fakepg._check.trace import Ask, describe_failure
+from fakepg._model import Config, Evidence, Finding, Report, describe_ranks, text
 from fakepg._model.values import Values
-from fakepg._world.inspection import Inspectors
-from fakepg._world.supervisor import RankRaised
 
 
-@dataclass
+@dataclass(frozen=True)
 class Examination:
-    """Call it when the world has ended. It then has the results."""
+    report: Report = field(default_factory=Report)
+    values: Values | None = None
+    stopped: frozenset[int] = frozenset()
+    """The ranks that the limit on steps has ended."""
 
-    world_size: int
-    checks: bool = True
-    keeps_values: bool = False
-    steps: int | None = None
-    ignore: Sequence[str] = ()
-    check: Check | None = field(default=None, init=False)
-    values: Values | None = field(default=None, init=False)
 
-    def __post_init__(self) -> None:
-        self.waivers = Waiver.all_of(self.ignore)
-        if self.steps is not None and (type(self.steps) is not int or self.steps < 1):
-            raise ValueError(f"expected steps to be a number of 1 or more, got {self.steps!r}")
+def examine(config: Config, ask: Ask) -> Examination:
+    """A failure of ours makes the report inconclusive."""
+    found = Examination()
+    try:
+        layout = Layout(ask("trace", dict.fromkeys(range(config.world_size), ())))
+        stopped = frozenset(rank for rank, trace in layout.traces.items() if trace.is_cut_short)
+        found = Examination(stopped=stopped)
+        failures = [each for trace in layout.traces.values() for each in trace.failures]
+        if all(trace.is_whole for trace in layout.traces.values()):
+            if config.keeps_values:
+                found = replace(found, values=values.of(layout))
+            if config.checks:
+                found = replace(found, report=_judge(config, layout, ask))
+    except Exception as error:
+        failures = [describe_failure(error)]
+    reasons = (*map(inconclusive.own_failure, failures[:1]), *found.report.inconclusive)
+    return replace(found, report=replace(found.report, inconclusive=reasons))
 
-    def watch(self) -> Watch:
-        room = linux.available_memory() // (2 * self.world_size) if self.checks else 0
-        return Watch(self.checks, self.keeps_values, self.steps, room)
 
-    def __call__(self, ask: Inspectors, fault: Exception | None) -> Exception | None:
-        layout = Layout(ask("seen", dict.fromkeys(range(self.world_size), ())))
-        stopped = {rank for rank, seen in layout.seens.items() if seen.is_cut_short}
-        if isinstance(fault, DesertionError) and stopped >= {*fault.deserters}:
-            fault = None  # They left because of the limit on steps.
-        if self.keeps_values:
-            self.values = values.of(layout)
-        if self.checks:
-            races = _stream_race(fault, self.world_size)
-            self.check = replace(self._judge(layout, ask, races), has_finished=not fault)
-            fault = None if races else fault
-        return fault
+def _judge(config: Config, layout: Layout, ask: Ask) -> Report:
+    traces, clipped = layout.traces, clips.judge(layout)
+    drifts, notes = drift.judge(layout, {each.step for each in _unwaived(config, clipped)})
+    drifts += [
+        replace(each, kind="replica-drift")  # The load is waived, and what it has caused is not.
+        for each in drifts
+        if each.kind == "lost-state" and not _unwaived(config, [each])
+    ]
+    drifts += ties.judge(layout)
+    # A finding that stands explains its parameters' gradients. One that is waived does not.
+    explained = {n for each in (*clipped, *_unwaived(config, drifts)) for n in each.parameters}
+    drifting = {name for each in drifts for name in each.parameters}
+    missing = sorted({*range(config.world_size)} - traces.keys())
+    if missing:
+        verdict = gradients.without(layout, missing)
+    else:
+        verdict = gradients.judge(layout, ask, config, explained, drifting - explained)
+    same, copies = batches.judge(layout)
+    file_races, written = files.judge(traces)
+    found = [*file_races, *loads.judge(layout), *clipped, *drifts, *verdict.findings, *same]
 
-    def _judge(self, layout: Layout, ask: Inspectors, races: list[Finding]) -> Check:
-        seens = layout.seens
-        clipped = clips.judge(layout)
-        drifts, notes = drift.judge(layout, {each.step or 0 for each in clipped})
-        drifts += ties.judge(layout)
-        explained = {name for each in (*clipped, *drifts) for name in each.parameters}
-        verdict = gradients.judge(layout, ask, explained)
-        same, copies = batches.judge(layout)
-        file_races, written = files.judge(seens)
-        found = [
-            *races,
-            *file_races,
-            *loads.judge(seens),
-            *clipped,
-            *drifts,
-            *verdict.findings,
-            *same,
-        ]
-        kept = [self._waived(each) for each in found]
-
-        names = [*layout.parameters]
-        right = sum(parts[0][0].name in verdict.right for parts in layout.parameters.values())
-        steps = max((len(seen.steps) for seen in seens.values()), default=0)
-        notes += gradients.reasons_in(verdict)
-        if undecided := [name for name in layout.undecided() if name not in explained]:
-            notes.append(
-                f"{text.names(undecided)}: they start equal and then differ, as shards may."
-            )
-        notes += dict.fromkeys(note for seen in seens.values() for note in seen.not_seen)
-        if dead := sorted({*range(self.world_size)} - seens.keys()):
-            notes.append(f"Anything on {describe_ranks(dead)}, which gave no account.")
-        if any(not each.has_values for seen in seens.values() for each in seen.traced[:1]):
-            notes.append(
-                "Gradients and batches: a step's activations take more than half of the free "
-                "memory. Use a smaller batch or model."
-            )
-        checked = []
-        if steps:
-            shared = {each.key.name for each in layout.replicas if len(each.ranks) > 1}
-            taped = layout.taped_steps
-            checked += [
-                f"{text.counted(steps, 'step')} of {text.counted(len(names), 'parameter')} on "
-                f"{text.counted(self.world_size, 'rank')}. {_describe(layout, copies)}",
-                f"Replicas of {text.counted(len(shared), 'parameter')}, in every step.",
-                f"The gradients of {text.counted(right, 'parameter')} are those of the "
-                "loss, up to one factor for all. `fakepg diff --values` can check that factor.",
-                *[f"The batches of the first {'step' if taped == 1 else f'{taped} steps'}."]
-                * (copies > 1 and taped > 0),
-            ]
-        else:
-            notes.append("Parameters, gradients and batches: the script took no optimizer step.")
-        count = max((len(seen.loads) for seen in seens.values()), default=0)
-        checked.append(
-            f"{text.counted(written, 'file')} written, and {text.counted(count, 'load')} of state."
+    notes += gradients.reasons_in(verdict)
+    if undecided := [name for name in layout.undecided() if name not in explained | drifting]:
+        notes.append(f"{text.names(undecided)}: they start equal and then differ, as shards may.")
+    notes += dict.fromkeys(note for trace in traces.values() for note in trace.not_checked)
+    if missing:
+        notes.append(f"Anything on {describe_ranks(missing)}, which gave no account.")
+    if any(not each.has_values for trace in traces.values() for each in trace.taped[:1]):
+        notes.append(
+            "Gradients and batches: a step's activations take more than half of the free "
+            "memory. Use a smaller batch or model."
         )
-        return Check(
-            findings=(*filter(None, kept),),
-            ignored=tuple(each for each, left in zip(found, kept, strict=True) if not left),
-            not_checked=(*notes,),
-            checked=(*checked,),
-            steps=steps,
-            parameters=(*names,),
-        )
+    if not layout.steps:
+        notes.append("Parameters, gradients and batches: the script took no optimizer step.")
+    count = max((len(trace.loads) for trace in traces.values()), default=0)
+    io = f"{text.counted(written, 'file')} written, and {text.counted(count, 'load')} of state."
+    names = {name: parts[0][0].name for name, parts in layout.parameters.items()}
+    right = sum(each in verdict.right for each in names.values())
+    return Report(
+        findings=(*_unwaived(config, found),),
+        ignored=tuple(each for each in found if not _unwaived(config, [each])),
+        inconclusive=(*inconclusive.of_training(layout, verdict, missing),),
+        not_checked=(*notes,),
+        checked=(*_checked(layout, config.world_size, right, copies), io),
+        steps=layout.steps,
+        parameters=(*names,),
+        unchecked_parameters=tuple(name for name, own in names.items() if own in verdict.reasons),
+    )
 
-    def _waived(self, finding: Finding) -> Finding | None:
-        """What is left of it."""
-        left = [
-            name
-            for name in finding.parameters or (None,)
-            if not any(each.covers(finding.kind, name) for each in self.waivers)
-        ]
-        if not left or len(left) >= len(finding.parameters):
-            return finding if left else None
-        names = [name for name in left if name]
-        rows = (*finding.evidence, Evidence("not ignored", text.names(names)))
-        return replace(finding, parameters=(*names,), evidence=rows)
+
+def _unwaived(config: Config, findings: Sequence[Finding]) -> list[Finding]:
+    """Each finding that stands, with the parameters for which it does."""
+    left = []
+    for each in (each for each in findings if not config.waives(each.kind)):
+        names = [name for name in each.parameters if not config.waives(each.kind, name)]
+        if len(names) == len(each.parameters):
+            left.append(each)
+        elif names:
+            rows = (*each.evidence, Evidence("not ignored", text.names(names)))
+            left.append(replace(each, parameters=(*names,), evidence=rows))
+    return left
+
+
+def _checked(layout: Layout, world_size: int, right: int, copies: int) -> Iterator[str]:
+    if not layout.steps:
+        return
+    parameters = text.counted(len(layout.parameters), "parameter")
+    yield (
+        f"{text.counted(layout.steps, 'step')} of {parameters} on "
+        f"{text.counted(world_size, 'rank')}. {_describe(layout, copies)}"
+    )
+    if shared := {each.key.name for each in layout.replicas if len(each.ranks) > 1}:
+        yield f"Replicas of {text.counted(len(shared), 'parameter')}, in every step."
+    if right:
+        yield (
+            f"The gradients of {text.counted(right, 'parameter')} are those of the loss, up to one "
+            "factor for all. `fakepg diff --values` can check that factor."
+        )
+    if copies > 1 and layout.taped_updates:
+        taped = layout.step_of(layout.taped_updates)
+        yield f"The batches of the first {'step' if taped == 1 else f'{taped} steps'}."
 
 
 def _describe(layout: Layout, copies: int) -> str:
@@ -149,11 +135,3 @@ def _describe(layout: Layout, copies: int) -> str:
     facts += [f"{stages} stages that send activations"] * (stages > 1)
     facts += [f"{copies} copies of the model that average their gradients"] * (copies > 1)
     return f"Layout: {'; '.join(facts)}."
-
-
-def _stream_race(fault: Exception | None, world_size: int) -> list[Finding]:
-    if not isinstance(fault, RankRaised):
-        return []
-    if not isinstance(race := raised.unpack(fault.raised, fault.rank, world_size), StreamRaceError):
-        return []
-    return [replace(race.finding, ranks=(fault.rank,))]

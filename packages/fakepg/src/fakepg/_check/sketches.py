@@ -5,9 +5,11 @@ import zlib
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from fakepg._model.values import PROJECTIONS
+from fakepg._observe import reading
 
 Array = NDArray[Any]
 
@@ -19,6 +21,10 @@ _signs = np.ones(0, np.int8)
 
 def digest(values: Array, earlier: int = 0) -> int:
     return zlib.crc32(np.ascontiguousarray(values).data, earlier)
+
+
+def digest_of(tensor: torch.Tensor, earlier: int = 0) -> int:
+    return digest(reading.numbers(tensor), earlier)
 
 
 def direction(values: Array) -> Array:

@@ -1,6 +1,7 @@
 """The `fakepg` command. Each subcommand is a module with `configure` and `main`."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from fakepg._cli import calibrate, check, diff, doctor, mirror, plan, report, ru
 from fakepg._cli import exec as exec_
 from fakepg._cli.arguments import UsageError
 from fakepg._compat import cpython, versions
-from fakepg._exec import settings
+from fakepg._launch import order
 from fakepg._model.file import RecordingError
 
 _MODULES = (run, check, exec_, mirror, plan, report, diff, calibrate, doctor)
@@ -32,8 +33,10 @@ def command() -> NoReturn:
     words = sys.argv[1:]
     # As part of a command of `exec`, or as a rank, this process is patched. Only `calibrate` is a
     # job that should be. A rank's `sys.orig_argv` is its launcher's, so that cannot be repeated.
-    if words[:1] != ["calibrate"] and os.environ.pop(settings.VARIABLE, ""):
+    if words[:1] != ["calibrate"] and os.environ.pop(order.VARIABLE, ""):
         os.execv(sys.executable, [sys.executable, "-m", "fakepg", *words])
+    if isinstance(sys.stdout, io.TextIOWrapper) and words[:1] != ["mirror"]:
+        sys.stdout.reconfigure(errors="backslashreplace")  # A locale may lack "µ".
     status = main(words)
     if words[0] in _ONLY_LAUNCH:
         # Taking torch apart takes most of a second, and after `gc.freeze` triton reports leaks.

@@ -1,13 +1,16 @@
 """The arguments that the launchers share."""
 
 import argparse
+import sys
 import tempfile
 from pathlib import Path
 
-from fakepg._backend.groups import check_rank
+from fakepg._backend.groups import check_rank, native_core
 from fakepg._device import switch
-from fakepg._launch import Script, survey
-from fakepg._model.check import KINDS, Waiver
+from fakepg._model import Config
+from fakepg._model.config import Cuda
+from fakepg._model.report import KINDS
+from fakepg._rank.script import Script
 
 
 class UsageError(Exception):
@@ -48,9 +51,11 @@ def writable(flag: str, path: Path, **inputs: str | None) -> Path:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    about = "whether to use virtual GPUs (auto: if there is no GPU and the job looks for one)"
-    parser.add_argument("--cuda", choices=("auto", "emulate", "off"), default="auto", help=about)
+    about = "the job's GPUs: virtual ones (auto, emulate), this machine's own (real) or none (off)"
+    choices = ("auto", "emulate", "real", "off")
+    parser.add_argument("--cuda", choices=choices, default="auto", help=about)
     about = f"waive a kind of finding, or only some parameters' of it: {', '.join(KINDS)}"
+    about += "; or accept a check that is inconclusive"
     parser.add_argument("--ignore", action="append", default=[], metavar="KIND[:GLOB]", help=about)
 
 
@@ -69,12 +74,19 @@ def add_script(parser: argparse.ArgumentParser, with_cuda: bool = True) -> None:
     )
 
 
-def device_of(arguments: argparse.Namespace, script: Script) -> switch.Device:
-    cuda = switch.decide(arguments.cuda, lambda: survey.device_named(script))
+def cuda_of(arguments: argparse.Namespace) -> Cuda:
     try:
-        return switch.Device.waiving(cuda, Waiver.all_of(arguments.ignore))
+        return switch.chosen(arguments.cuda)
     except ValueError as error:
         raise UsageError(error) from None
+
+
+def print_banner(mode: str, config: Config) -> None:
+    if config.cuda == "virtual" and native_core():
+        mode += "; cuda runs on the CPU, as a virtual GPU (--cuda off to stop that)"
+    elif config.cuda == "virtual":
+        mode += "; there is no virtual GPU without the C++ core"
+    print(f"fakepg: {mode}", file=sys.stderr, flush=True)
 
 
 def words_of(arguments: argparse.Namespace) -> list[str]:
@@ -85,13 +97,14 @@ def words_of(arguments: argparse.Namespace) -> list[str]:
 
 def script_of(arguments: argparse.Namespace, launched: Script | None = None) -> Script:
     """The script to run. Checks first what would otherwise fail only after a long run."""
-    words = words_of(arguments)
-    script = launched or Script(words[0], words[1:], arguments.module)
+    target, *words = words_of(arguments)
+    if words[:1] == ["--"]:  # torchrun's parser drops it.
+        del words[0]
+    script = launched or Script(target, words, arguments.module)
     try:
         script.check()
     except ValueError as error:
         raise UsageError(error) from None
     if arguments.out:
-        file = None if script.is_module else script.target
-        arguments.out = writable("--out", arguments.out, script=file)
+        arguments.out = writable("--out", arguments.out, script=script.file())
     return script

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from fakepg._cli.arguments import UsageError, add_flag, words_of
-from fakepg._exec import capture
+from fakepg._launch import capture
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -14,14 +14,16 @@ from fakepg._cli.arguments import (
     UsageError,
     add_flag,
     add_script,
-    device_of,
+    cuda_of,
+    print_banner,
     script_of,
     world_size_of,
 )
-from fakepg._device import switch
-from fakepg._launch import Job, format_error, run_rank
+from fakepg._device import races, switch
 from fakepg._mirror.peers import MirrorPeers
-from fakepg._model import Run
+from fakepg._model import Config, Finding, Run, StreamRaceError
+from fakepg._rank.life import run_rank
+from fakepg._rank.script import format_error
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -53,14 +55,22 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError(f"expected --nproc-per-node to divide {world_size}, got {per_node}")
     script = script_of(arguments, launched.script(rank % per_node) if launched else None)
 
-    device = device_of(arguments, script)
-    switch.print_banner(f"mirror mode, rank {rank:,} of {world_size:,}", device.cuda)
+    try:
+        nodes, cuda = world_size // per_node, cuda_of(arguments)
+        config = Config(world_size=world_size, nodes=nodes, cuda=cuda, ignore=arguments.ignore)
+    except ValueError as error:
+        raise UsageError(error) from None
+    print_banner(f"mirror mode, rank {rank:,} of {world_size:,}", config)
     stdout = sys.stdout  # Scripts silence `print` and `sys.stdout` on every rank but the first.
-    peers, recorder = MirrorPeers(rank, Options(reductions=arguments.reductions)), Recorder()
-    job = Job(script, world_size, per_node)
-    outcome = run_rank(job, peers, device.running(announce=True), [recorder])
+    peers = MirrorPeers(config, rank, Options(reductions=arguments.reductions))
+    recorder, found = Recorder(), list[Finding]()
+    races.listen(found.append)
+    outcome = run_rank(script, peers, switch.running(config), [recorder])
     if outcome.error is not None:
         print(format_error(outcome.error), end="", file=sys.stderr)
+    if not isinstance(outcome.error, StreamRaceError):
+        for race in found:  # The script has caught these.
+            print(f"\n{race}", file=sys.stderr)
 
     facts = {"mode": "mirror", "world_size": world_size, "torch": torch.__version__}
     run = Run(recorder.spool, facts)
@@ -69,4 +79,4 @@ def main(arguments: argparse.Namespace) -> int:
             run.save(arguments.out)
     finally:
         stdout.write(f"\nCalls of rank {rank:,} of {world_size:,}:\n{run}\n")
-    return outcome.status
+    return outcome.status or int(bool(found))

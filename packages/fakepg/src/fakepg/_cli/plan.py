@@ -7,7 +7,14 @@ import os
 import sys
 
 from fakepg._cli import launchers, sweeps
-from fakepg._cli.arguments import UsageError, add_flag, add_script, script_of, world_size_of
+from fakepg._cli.arguments import (
+    UsageError,
+    add_flag,
+    add_script,
+    script_of,
+    world_size_of,
+    writable,
+)
 from fakepg._launch import Template
 from fakepg._model import PlanError, Run, text
 from fakepg._model.plan import report
@@ -52,6 +59,8 @@ def main(arguments: argparse.Namespace) -> int:
         arguments.cluster = os.path.abspath(arguments.cluster)
     launched = launchers.unwrap(arguments)
     script = script_of(arguments, launched.script(0) if launched else None)
+    if arguments.out and os.path.isfile(arguments.cluster):
+        writable("--out", arguments.out, cluster=arguments.cluster)
     size = arguments.world_size
     search = sweeps.Search(arguments.sweep, arguments.largest, [*script.arguments, str(size)])
     if search.largest and f"{{{search.largest}}}" in str(size):

@@ -2,21 +2,18 @@
 
 import argparse
 import contextlib
-import dataclasses
-import os
 import signal
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fakepg._cli import torchrun, worlds
-from fakepg._cli.arguments import UsageError, add_flag, add_script, device_of, script_of
-from fakepg._compat import internals
-from fakepg._device import switch
-from fakepg._exec import unseen
-from fakepg._exec.settings import Settings
-from fakepg._launch import Template, survey
-from fakepg._model import DesertionError, WorldError, describe_ranks, text
+from fakepg._cli.arguments import UsageError, add_flag, add_script, cuda_of, print_banner, script_of
+from fakepg._launch import Template, preload, unseen
+from fakepg._launch.order import Order
+from fakepg._model import Config, DesertionError, WorldError, describe_ranks, text
+from fakepg._model.report import INCONCLUSIVE, exit_status
+from fakepg._rank.script import Script
 from fakepg._shapes import leftovers
-from fakepg._world.spec import Fault, WorldSpec
 
 _GUESSED = (
     "this outcome may rest on stand-ins, which are alike on every rank. With true values, these "
@@ -34,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from fakepg._world import supervisor  # No other command needs what this imports.
+    from fakepg._world import forking  # No other command needs what this imports.
 
     if arguments.no_python:
         raise UsageError("for --no-python, run torchrun itself: `fakepg exec -- torchrun ...`")
@@ -42,41 +39,24 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError("--shapes-only has no values to check. Leave it out, and shrink the model")
     arguments.module = torchrun.is_module(arguments)
     script = script_of(arguments)
-    worlds.check_files(arguments, None if script.is_module else script.target)
+    outputs = worlds.Outputs.of(arguments, script.file())
     try:
-        job = torchrun.job_of(arguments, script)
-        supervisor.check_room(size := job.world_size)
-        local = worlds.ranks_in("--local-ranks-filter", arguments.local_ranks_filter, job.per_node)
-        shown = worlds.ranks_in("--show-ranks", arguments.show_ranks, size)
-        spec = WorldSpec(
-            job=job,
-            faults=[worlds.fault_of(each) for each in arguments.inject],
-            timeout=arguments.timeout,
-            device=device_of(arguments, script),
-            shapes_only=arguments.shapes_only,
-            shown_ranks=frozenset(rank for rank in shown if rank % job.per_node in local),
-            labels=torchrun.labels(arguments, job),
-            **worlds.Results(arguments, size).settings(),
-        )
+        config = _config(arguments)
+        forking.check_room(config.world_size)
+        config = _with_output(config, arguments)
     except (ValueError, WorldError) as error:
         raise UsageError(error) from None
 
-    switch.print_banner(f"world mode, {describe_ranks(range(size))}", spec.device.cuda)
-    is_light, cuda = survey.is_light(script), spec.device.cuda
-    preload = [switch.PRELOAD] * (cuda == "emulate" or (cuda == "auto" and not is_light))
-    preload += [] if is_light else internals.HEAVY_MODULES
-    if spec.shapes_only:
-        if internals.has_gpu() and cuda == "off":
-            raise UsageError("--shapes-only needs virtual GPUs. Add --cuda emulate")
-        preload += ["fakepg._world.shapes_only"]
+    print_banner(f"world mode, {describe_ranks(range(config.world_size))}", config)
+    if config.shapes_only:
         worlds.notice("large tensors have no values, and stream races are not looked for")
-    with contextlib.closing(Template.forked(preload)) as template:
+    outputs.begin()
+    with contextlib.closing(Template.forked(preload.modules_for(script, config))) as template:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        watch = Settings("watch", template.folder)
-        spec = dataclasses.replace(spec, environment={**os.environ, **watch.variables()})
+        watch = Order("watch", template.folder)
         try:
-            with _without_values(spec, template) as spec:
-                return _with_restarts(arguments, spec, template)
+            with _without_values(replace(config, environment=watch.publish()), template) as config:
+                return _with_restarts(script, config, template, outputs, watch)
         except KeyboardInterrupt:
             return 130
         finally:
@@ -84,44 +64,67 @@ def main(arguments: argparse.Namespace) -> int:
                 worlds.notice(note)
 
 
+def _config(arguments: argparse.Namespace) -> Config:
+    cuda = cuda_of(arguments)
+    if arguments.shapes_only and cuda == "real":
+        raise UsageError("--shapes-only needs virtual GPUs. Leave out --cuda real")
+    return Config(
+        cuda=cuda,
+        shapes_only=arguments.shapes_only,
+        faults=[worlds.fault_of(each) for each in arguments.inject],
+        **torchrun.options_of(arguments, cuda),
+        **worlds.options_of(arguments),
+    )
+
+
+def _with_output(config: Config, arguments: argparse.Namespace) -> Config:
+    local = worlds.ranks_in("--local-ranks-filter", arguments.local_ranks_filter, config.per_node)
+    shown = worlds.ranks_in("--show-ranks", arguments.show_ranks, config.world_size)
+    both = frozenset(rank for rank in shown if rank % config.per_node in local)
+    return replace(config, shown_ranks=both, labels=torchrun.labels(arguments, config))
+
+
 @contextlib.contextmanager
-def _without_values(spec: WorldSpec, template: Template) -> Iterator[WorldSpec]:
+def _without_values(config: Config, template: Template) -> Iterator[Config]:
     """For `--shapes-only`. It ends by saying what the outcome may rest on."""
-    if not spec.shapes_only:
-        yield spec
+    if not config.shapes_only:
+        yield config
         return
     with leftovers.cleared(template.folder) as overlay:
-        (spec := dataclasses.replace(spec, overlay=overlay)).guesses.touch()
+        (guesses := leftovers.guesses_in(overlay)).touch()
         try:
-            yield spec
+            yield replace(config, overlay=overlay)
         finally:
             with contextlib.suppress(FileNotFoundError):
-                if rows := dict.fromkeys(spec.guesses.read_text("utf-8").splitlines()):
+                if rows := dict.fromkeys(guesses.read_text("utf-8").splitlines()):
                     table = text.columns([row.split("\t", 1) for row in rows])
                     worlds.notice("\n  ".join([_GUESSED, *table]))
 
 
-def _with_restarts(arguments: argparse.Namespace, spec: WorldSpec, template: Template) -> int:
-    from fakepg._world import supervisor
+def _with_restarts(
+    script: Script, config: Config, template: Template, outputs: worlds.Outputs, watch: Order
+) -> int:
+    from fakepg._world import forking
+    from fakepg._world.supervisor import RankRaised
 
-    has_finding, fired = False, set[Fault]()
+    has_finding = False
     while True:
-        job, fault, status, has_died = spec.job, None, 0, False
-        results = worlds.Results(arguments, job.world_size, job.restarts + 1)
-        spec = dataclasses.replace(spec, ends_at_kill=job.restarts < job.max_restarts)
-        try:
-            supervisor.run(spec, template, results.keep, results.examination, worlds.notice, fired)
-        except supervisor.RankRaised as failure:
-            fault = f"Rank {failure.rank} raised:\n{failure.raised.text}".rstrip("\n")
-            status, has_died = 1, True
-        except WorldError as error:
-            fault, status = worlds.describe(error), max(1, getattr(error, "exit_status", 0))
-            has_died = isinstance(error, DesertionError) and error.exit_status != 0
-        finally:
-            has_finding |= results.show(fault)
-        if not (has_died and spec.ends_at_kill):  # A hang is a verdict, which a restart would hide.
-            return status or int(has_finding)
-        job = dataclasses.replace(job, restarts=job.restarts + 1)
-        worlds.notice(f"starting every rank again (restart {job.restarts} of {job.max_restarts})")
-        unfired = [each for each in spec.faults if each not in fired]
-        spec = dataclasses.replace(spec, job=job, faults=unfired)
+        result = forking.run(script, config, template, worlds.notice)
+        report, ending = result.report, result.ending
+        if config.checks:
+            reasons = (*worlds.not_looked_at(unseen.notes(watch)), *report.inconclusive)
+            result = replace(result, report=(report := replace(report, inconclusive=reasons)))
+        outputs.show(config.restarts + 1, result)
+        if isinstance(ending, KeyboardInterrupt):
+            raise ending
+        has_finding |= bool(report.findings)
+        status = ending.exit_status if isinstance(ending, DesertionError) else 0
+        # A hang is a verdict, which a restart would hide.
+        if not (status or isinstance(ending, RankRaised)) or config.restarts == config.max_restarts:
+            if status > 0 and not config.checks:
+                return status
+            return 1 if has_finding else exit_status(report, config.waives(INCONCLUSIVE))
+        unfired = [each for each in config.faults if each not in result.fired]
+        config = replace(config, restarts=config.restarts + 1, faults=unfired)
+        count = f"{config.restarts} of {config.max_restarts}"
+        worlds.notice(f"starting every rank again (restart {count})")

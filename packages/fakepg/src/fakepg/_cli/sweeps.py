@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable, Sequence
 
 from fakepg._cli.arguments import UsageError
-from fakepg._launch import Script
 from fakepg._model import Plan, PlanError, Run, text
 from fakepg._model.plan import throughput
+from fakepg._rank.script import Script
 
 MOST_CONFIGURATIONS = 1000
 

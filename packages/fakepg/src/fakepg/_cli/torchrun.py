@@ -5,12 +5,15 @@ import functools
 import os
 import string
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from fakepg._cli.arguments import UsageError, add_flag
 from fakepg._compat import cpython
-from fakepg._launch import Job, Script
+from fakepg._device import switch
+from fakepg._model import Config
+from fakepg._model.config import Cuda
 
 # Each with its default, and its line of help if it is worth showing.
 _VALUES: dict[str, tuple[str | None, str]] = {
@@ -36,16 +39,16 @@ _SWITCHES = {
 }
 
 
-def _variable(flag: str) -> str | None:
+def variable(flag: str) -> str | None:
     return os.environ.get(f"PET_{flag[2:].replace('-', '_').upper()}")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flag = functools.partial(add_flag, parser)
     for name, (default, about) in _VALUES.items():
-        flag(name, default=_variable(name) or default, metavar="VALUE", help=about)
+        flag(name, default=variable(name) or default, metavar="VALUE", help=about)
     for name, about in _SWITCHES.items():
-        flag(name, action="store_true", default=_variable(name) not in (None, "", "0"), help=about)
+        flag(name, action="store_true", default=variable(name) not in (None, "", "0"), help=about)
     parser.add_argument("-r", "-t", dest="tee", help=argparse.SUPPRESS)
 
 
@@ -67,32 +70,31 @@ def spelt_out(words: Sequence[str], parser: argparse.ArgumentParser) -> list[str
 
 
 def is_module(arguments: argparse.Namespace) -> bool:
-    return bool(arguments.module) or _variable("--module") not in (None, "", "0")
+    return bool(arguments.module) or variable("--module") not in (None, "", "0")
 
 
-def job_of(arguments: argparse.Namespace, script: Script) -> Job:
-    per_node = _ranks_per_node(arguments.nproc_per_node)
+def options_of(arguments: argparse.Namespace, cuda: Cuda) -> dict[str, Any]:
+    """The fields of `Config` that those flags give."""
+    nodes = _count("--nnodes", arguments.nnodes.rpartition(":")[2])
     if arguments.master_port:
         os.environ["MASTER_PORT"] = arguments.master_port
-    return Job(
-        script,
-        per_node * _count("--nnodes", arguments.nnodes.rpartition(":")[2]),
-        per_node,
-        arguments.semantics,
-        forks=False,
-        run_id=arguments.rdzv_id or Job.run_id,
-        role=arguments.role or Job.role,
-        max_restarts=_count("--max-restarts", arguments.max_restarts or "0", least=0),
-        sees_one_gpu=arguments.virtual_local_rank,
-    )
+    return {
+        "world_size": nodes * _ranks_per_node(arguments.nproc_per_node, cuda),
+        "nodes": nodes,
+        "forks": False,
+        "run_id": arguments.rdzv_id or Config.run_id,
+        "role": arguments.role or Config.role,
+        "max_restarts": _count("--max-restarts", arguments.max_restarts or "0", least=0),
+        "sees_one_gpu": arguments.virtual_local_rank,
+    }
 
 
-def labels(arguments: argparse.Namespace, job: Job) -> list[str]:
+def labels(arguments: argparse.Namespace, config: Config) -> list[str]:
     given = arguments.log_line_prefix_template
     if not (template := given or os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")):
         return []
-    fill = functools.partial(string.Template(template).safe_substitute, role_name=job.role)
-    return [fill(rank=rank, local_rank=rank % job.per_node) for rank in range(job.world_size)]
+    fill = functools.partial(string.Template(template).safe_substitute, role_name=config.role)
+    return [fill(rank=rank, local_rank=rank % config.per_node) for rank in range(config.world_size)]
 
 
 def _count(flag: str, value: str, least: int = 1) -> int:
@@ -101,10 +103,13 @@ def _count(flag: str, value: str, least: int = 1) -> int:
     return int(value)
 
 
-def _ranks_per_node(value: str) -> int:
+def _ranks_per_node(value: str, cuda: Cuda) -> int:
     if value not in ("auto", "gpu", "cpu"):
         return _count("--nproc-per-node", value)
-    gpus = 0 if value == "cpu" else torch.cuda.device_count()
+    gpus = torch.cuda.device_count() if value != "cpu" and cuda == "real" else 0
+    if value == "gpu" and cuda == "virtual":
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = switch.USUAL_GPUS if listed is None else len([*filter(None, listed.split(","))])
     if value == "gpu" and not gpus:
         raise UsageError("--nproc-per-node gpu found no GPU. Give a number")
     return gpus or os.cpu_count() or 1

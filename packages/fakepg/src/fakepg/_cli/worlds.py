@@ -1,22 +1,24 @@
 """What the commands that run worlds share: their flags, and what they show and save of a world."""
 
 import argparse
-import dataclasses
 import functools
 import json
 import re
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fakepg._cli.arguments import UsageError, add_flag, writable
-from fakepg._model import Check, Packed, Run, WorldError, describe_ranks, file
-from fakepg._world.spec import Fault
+from fakepg._model import Fault, Report, Run, describe_ranks, file
+from fakepg._model.report import as_json, outcome_line
 
 if TYPE_CHECKING:
-    from fakepg._check.examination import Examination
+    from fakepg._world.result import Result
+
+_UNFINISHED = Report(inconclusive=("the run has not come to its end.",), has_finished=False)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -35,16 +37,23 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_check_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "--steps", type=int, metavar="N", help="stop after this many optimizer steps")
-    add_flag(parser, "--json", type=Path, metavar="FILE", help="also write the findings as JSON")
+    add_flag(parser, "--json", type=Path, metavar="FILE", help="also write the report as JSON")
 
 
-def check_files(arguments: argparse.Namespace, script: str | None) -> None:
+def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The fields of `Config` that those flags give."""
     if arguments.values and not arguments.out:
         raise UsageError("--values needs --out FILE, to record them in")
-    if arguments.json:
-        arguments.json = writable("--json", arguments.json, script=script)
-        if arguments.out and arguments.out.resolve() == arguments.json.resolve():
-            raise UsageError("--json and --out name one file. Give each its own")
+    return {
+        "semantics": arguments.semantics,
+        "shuffle": arguments.shuffle,
+        "timeout": arguments.timeout,
+        "steps": arguments.steps,
+        "checks": arguments.check,
+        "ignore": tuple(arguments.ignore),
+        "records": bool(arguments.out),
+        "keeps_values": arguments.values,
+    }
 
 
 def fault_of(text: str) -> Fault:
@@ -68,68 +77,72 @@ def notice(message: str) -> None:
     print(f"fakepg: {message}", file=sys.stderr, flush=True)
 
 
-def describe(fault: WorldError) -> str:
-    return f"{type(fault).__name__}: {fault}"
+def not_looked_at(notes: list[str]) -> tuple[str, ...]:
+    """Each use of a real backend, as a reason for an inconclusive outcome."""
+    return tuple(f"{each}." for each in notes)
 
 
-class Results:
-    """Of one world. The files of a command's later worlds get their numbers, as in run-2.fakepg."""
+@dataclass(frozen=True)
+class Outputs:
+    """Where reports go. The files of later worlds get their numbers, as in run-2.fakepg."""
 
-    def __init__(self, arguments: argparse.Namespace, world_size: int, number: int = 1) -> None:
-        self._arguments, self._size, self._number = arguments, world_size, number
-        self._parts: list[Packed | None] = []
-        self.keep = self._parts.extend if arguments.out else None
-        self.examination: Examination | None = None
-        if arguments.check or arguments.values:
-            from fakepg._check import examination
+    checks: bool
+    recording: Path | None
+    json: Path | None
 
-            self.examination = examination.Examination(
-                world_size, arguments.check, arguments.values, arguments.steps, arguments.ignore
-            )
+    @classmethod
+    def of(cls, arguments: argparse.Namespace, script: str | None) -> "Outputs":
+        out = arguments.out and writable("--out", arguments.out, script=script)
+        as_json = arguments.json and writable("--json", arguments.json, script=script)
+        if out and as_json and out.resolve() == as_json.resolve():
+            raise UsageError("--json and --out name one file. Give each its own")
+        return cls(arguments.check, out, as_json)
 
-    def settings(self) -> dict[str, Any]:
-        """Fields of `WorldSpec`."""
-        return {
-            "shuffle": self._arguments.shuffle,
-            "records": bool(self.keep),
-            "inspector": self.examination.watch() if self.examination else None,
-        }
+    def begin(self) -> None:
+        """However this run ends, an earlier one's pass is not to stand for it."""
+        self.write_json(1, _UNFINISHED, world_size=0)
 
-    def show(self, fault: str | None) -> bool:
-        """Print them and save them. Gives whether there is a finding."""
-        if fault:
-            print(f"\n{fault}", file=sys.stderr, flush=True)
-        found = self.examination
-        check, values = (found.check, found.values) if found else (None, None)
-        if check:
-            print(f"\n{check}", flush=True)
-        job = {"mode": "world", "world_size": self._size, "torch": torch.__version__}
-        run = Run(job=job, fault=fault, check=check, values=values)
-        if check and self._arguments.json:
-            as_json = json.dumps(_as_json(run, check), indent=2)
-            file.write_text(self._numbered(self._arguments.json), as_json)
-        if self._parts:
-            _save(self._numbered(self._arguments.out), self._parts, run)
-        return bool(check and check.findings)
+    def show(self, number: int, result: "Result") -> None:
+        report = result.report
+        if report.failure:
+            print(f"\n{report.failure}", file=sys.stderr, flush=True)
+        if self.checks:
+            print(f"\n{report}", flush=True)
+        else:
+            for finding in report.findings:
+                print(f"\n{finding}", file=sys.stderr, flush=True)
+            if report.outcome == "inconclusive":
+                notice(outcome_line(report))
+        self.save(number, result)
 
-    def _numbered(self, path: Path) -> Path:
-        return path.with_stem(f"{path.stem}-{self._number}") if self._number > 1 else path
+    def save(self, number: int, result: "Result") -> None:
+        report = result.report
+        self.write_json(number, report, result.world_size)
+        if not (self.recording and result.recorded):
+            return
+        missing = [rank for rank, part in enumerate(result.recorded) if part is None]
+        faults = [report.failure] if self.checks else [*report.findings, report.failure]
+        run = Run(
+            job={**_job(result.world_size), "missing_ranks": missing},
+            fault="\n\n".join(str(each) for each in faults if each) or None,
+            check=report if self.checks else None,
+            values=result.values,
+        )
+        for part in filter(None, result.recorded):
+            run.spool.extend(part)
+        run.save(_numbered(self.recording, number))
+        if missing:
+            notice(f"the recording lacks {describe_ranks(missing)}")
+
+    def write_json(self, number: int, report: Report, world_size: int) -> None:
+        if self.json:
+            text = json.dumps(as_json(report, _job(world_size)), indent=2)
+            file.write_text(_numbered(self.json, number), text)
 
 
-def _as_json(run: Run, check: Check) -> dict[str, object]:
-    found = dataclasses.asdict(check)
-    for name in ("findings", "ignored"):
-        for entry, finding in zip(found[name], getattr(check, name), strict=True):
-            entry["source"] = finding.source and dataclasses.asdict(finding.source)
-    passed = not (check.findings or run.fault)
-    return {"version": 1, "job": run.job, "passed": passed, "fault": run.fault, **found}
+def _job(world_size: int) -> dict[str, Any]:
+    return {"mode": "world", "world_size": world_size, "torch": torch.__version__}
 
 
-def _save(path: Path, parts: list[Packed | None], run: Run) -> None:
-    missing = [rank for rank, part in enumerate(parts) if part is None]
-    run.job["missing_ranks"] = missing
-    for part in filter(None, parts):
-        run.spool.extend(part)
-    run.save(path)
-    if missing:
-        print(f"fakepg: the recording lacks {describe_ranks(missing)}", file=sys.stderr)
+def _numbered(path: Path, number: int) -> Path:
+    return path.with_stem(f"{path.stem}-{number}") if number > 1 else path

@@ -3,16 +3,19 @@
 import argparse
 import atexit
 import ctypes
+import gc
 import logging
+import multiprocessing.process
 import multiprocessing.util
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 frame_at = sys._getframe
 frames_by_thread: Any = sys._current_frames
-run_exit_handlers = atexit._run_exitfuncs
+EXIT_AT_ONCE = ("os", "_exit")
 RUN_THREAD = ("threading:Thread", "_bootstrap_inner")
 
 
@@ -29,6 +32,55 @@ def join_threads() -> None:
     this = threading.current_thread()
     while others := [t for t in threading.enumerate() if not t.daemon and t is not this]:
         others[0].join()
+
+
+def run_exit_handlers() -> None:
+    """Run all but those that unregister torch's operators, which a check has yet to use."""
+    for finalizer, info in list(vars(weakref.finalize)["_registry"].items()):
+        if getattr(info.func, "__module__", None) == "torch.library":
+            finalizer.atexit = False
+    atexit._run_exitfuncs()
+
+
+def at_end_of_main(ended: Callable[[BaseException | None, bool], None]) -> None:
+    """Call `ended` when the main code of this process or of a fork has ended, before any clean-up.
+
+    It is given the exception that ended the code, and whether multiprocessing ran that code.
+    """
+    exits: list[tuple[SystemExit, bool]] = []  # The latest, and whether it is the interpreter's.
+    shutdown = vars(threading)["_shutdown"]
+    bootstrap = vars(multiprocessing.process.BaseProcess)["_bootstrap"].__code__
+
+    def on_shutdown() -> None:
+        try:
+            caller = sys._getframe().f_back
+            if caller and caller.f_code is bootstrap:
+                status = caller.f_locals.get("exitcode", 1)
+                latest = exits[0][0] if exits else None
+                if latest is None or (latest.code or 0) != status:
+                    latest = SystemExit(status)
+                # `torch.multiprocessing.spawn` turns an exception into an exit status.
+                ended(latest.__context__ or latest if status else latest, True)
+            elif exits and exits[0][1]:
+                ended(exits[0][0], False)
+            else:
+                ended(getattr(sys, "last_value", None), False)
+        finally:
+            shutdown()
+
+    # Python keeps no record of a SystemExit. It only reads the code, when no frame is left.
+    names = gc.get_referents(vars(SystemExit))[0]
+    code = names["code"]
+
+    def read_code(stop: SystemExit) -> Any:
+        caller = sys._getframe().f_back
+        if caller is None or caller.f_code is bootstrap:
+            exits[:] = [(stop, caller is None)]
+        return code.__get__(stop)
+
+    names["code"] = property(read_code, code.__set__, code.__delete__)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+    vars(threading)["_shutdown"] = on_shutdown
 
 
 def fork_by_default() -> None:

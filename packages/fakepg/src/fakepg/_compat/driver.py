@@ -222,7 +222,5 @@ def start_autograd() -> None:
         torch.zeros((), device="cpu", requires_grad=True).backward()
 
 
-LOOKS = (("torch.cuda", "_is_compiled"), ("torch:_C", "_accelerator_getAccelerator"))
-"""Every question about whether there is a GPU comes to one of these."""
 NEEDS = (("torch.cuda", "_lazy_init"), ("torch.cuda", "set_device"))
 """Every use of a GPU starts with one of these."""

@@ -91,12 +91,30 @@ def processes() -> dict[int, ProcessEntry]:
     return found
 
 
+def ancestors() -> tuple[int, ...]:
+    """This process's parent, that one's parent, and so on."""
+    found = [os.getppid()]
+    with contextlib.suppress(OSError, IndexError):
+        while found[-1] > 1:
+            status = Path(f"/proc/{found[-1]}/stat").read_bytes()
+            found.append(int(status.rpartition(b")")[2].split()[1]))
+    return (*found,)
+
+
 def family(process: int, among: Mapping[int, ProcessEntry]) -> list[int]:
     """The process, if it is among these, and its descendants."""
     found = [process] * (process in among)
     for member in found:
         found += [number for number, each in among.items() if each.parent == member]
     return found
+
+
+def exit_status_of(process: int) -> int | None:
+    """Of a process that is ending, until its parent waits for it. A negative one is a signal."""
+    with contextlib.suppress(OSError, IndexError, ValueError):
+        fields = Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()
+        return os.waitstatus_to_exitcode(int(fields[49]))
+    return None
 
 
 def command_of(process: int) -> bytes:

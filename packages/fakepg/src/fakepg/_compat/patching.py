@@ -1,6 +1,7 @@
 """Replaces names of torch for the length of a launch."""
 
 import contextlib
+import functools
 import importlib.abc
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -107,6 +108,19 @@ def _targets(patch: Patch) -> list[tuple[Any, str]]:
 
 def by(replacement: Any) -> Replace:
     return lambda _: replacement
+
+
+def around(wrapper: Callable[..., Any]) -> Replace:
+    """`wrapper` takes the real function, and then its arguments."""
+
+    def replace(real: Any) -> Any:
+        @functools.wraps(real)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(real, *args, **kwargs)
+
+        return call
+
+    return replace
 
 
 def giving(answer: Callable[[], Any]) -> Replace:

@@ -11,6 +11,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 ENGINE = ("torch.autograd:Variable", "_execution_engine")
+HOOK_STEP = ("torch.optim:Optimizer", "profile_hook_step")
 STANCE = ("torch._dynamo.eval_frame", "_stance")
 CLIP = ("torch.nn.utils torch.nn.utils.clip_grad", "clip_grads_with_norm_ _clip_grads_with_norm_")
 OPEN_ARCHIVE = ("torch.serialization:_open_zipfile_writer_file", "__init__")

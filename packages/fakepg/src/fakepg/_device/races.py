@@ -1,7 +1,7 @@
 """Turns a race that the core has found into its report."""
 
 import linecache
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import NamedTuple
 
@@ -23,6 +23,9 @@ _FREED = (
     "once. Call `record_stream` on it with the first's stream, or keep it until the stream that "
     "allocated it has waited for the first."
 )
+
+_found: dict[tuple[Evidence, ...], Finding] = {}
+_listeners: list[Callable[[Finding], None]] = []
 
 
 class _Party(NamedTuple):
@@ -57,6 +60,13 @@ class _Party(NamedTuple):
         return rows + [["  called from", str(each), text.plain(each.code, 60)] for each in outer]
 
 
+def listen(tell: Callable[[Finding], None]) -> None:
+    """Tell of each race of this process once, past or future, even if the script catches it."""
+    _listeners[:] = [tell]
+    for finding in [*_found.values()]:
+        tell(finding)
+
+
 def owner_of(code: CodeType) -> int:
     """As `Owner` in csrc/device/bindings.cpp."""
     is_engine = code.co_name == internals.RUN_BACKWARD[1]
@@ -77,9 +87,11 @@ def race_error(
         kind="stream-race",
         summary=f"two streams use {memory}, with no order between them",
         evidence=(second.evidence("second"), first.evidence("first")),
+        details=tuple("  " + line for line in text.columns(first.rows() + second.rows())),
         advice=f"{advice} If the race is harmless, pass `--ignore stream-race`.",
     )
-    rows = ["  " + line for line in text.columns(first.rows() + second.rows())]
-    report = text.report(f"{finding.kind}: {finding.summary}", rows, finding.advice)
+    if _found.setdefault(finding.evidence, finding) is finding:
+        for tell in _listeners:
+            tell(finding)
     stacks, streams = tuple(each.stack() for each in parties), (first.stream, second.stream)
-    return StreamRaceError(report, stacks=stacks, streams=streams, finding=finding)
+    return StreamRaceError(str(finding), stacks=stacks, streams=streams, finding=finding)

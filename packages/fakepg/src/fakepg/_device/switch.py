@@ -1,49 +1,41 @@
-"""Decides whether a rank has virtual GPUs, and switches them on."""
+"""Gives a rank the GPUs that its options ask for: virtual ones, the machine's own, or none."""
 
 import contextlib
 import functools
 import os
-import pkgutil
-import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
 import torch
 
+from fakepg._backend import core
 from fakepg._backend.groups import native_core
-from fakepg._compat import cpython, cuda, cuda_build, driver, internals
+from fakepg._compat import cuda, cuda_build, driver, internals
 from fakepg._compat.patching import Patch, apply, by
 from fakepg._device import attention, compilers, operators, races, streams
-from fakepg._model.check import Waiver
+from fakepg._model import Config
+from fakepg._model.config import Cuda
 
-Choice = Literal["auto", "emulate", "off", "if needed"]
-"""The last is for a job on gloo. It gets GPUs if it uses one, and not when a library only looks."""
-KINDS = ("stream-race",)
-"""Those that can be ignored."""
 PRELOAD = "fakepg._device.preload"
-_BANNER = "cuda runs on the CPU, as a virtual GPU (--cuda off to stop that)"
-_ASKERS = ("torch.cuda", "torch.accelerator")
-_ON_BEHALF = ("torch.testing._internal.common_", "torch.distributed.run")
-"""The parts of torch that look for GPUs because the user's tests or flags ask for them."""
 _NODE = ("GROUP_RANK", "NODE_RANK", "CROSS_RANK")
-_USUAL_GPUS = 8
+USUAL_GPUS = 8
 
 
-def decide(choice: Choice, named: Callable[[], Literal["gpu", "cpu", None]]) -> Choice:
-    """Gives "auto" only if a library may yet look for a GPU on the script's behalf."""
-    if choice != "auto":
-        return choice
-    return "off" if internals.has_gpu() else for_script(named())
-
-
-def for_script(named: Literal["gpu", "cpu", None]) -> Choice:
-    return "emulate" if named == "gpu" else "if needed" if named == "cpu" else "auto"
-
-
-def print_banner(mode: str, choice: Choice) -> None:
-    print(f"fakepg: {mode}" + f"; {_BANNER}" * (choice == "emulate"), file=sys.stderr, flush=True)
+def chosen(word: str) -> Cuda:
+    """What a value of `--cuda` means here. Raises `ValueError` if this machine cannot do that."""
+    if word == "real" and not internals.has_gpu():
+        raise ValueError("--cuda real found no GPU. Leave it out, and the job gets virtual ones")
+    if word == "emulate" and not native_core():
+        raise ValueError(f"--cuda emulate needs the C++ core, and {core.load().reason}")
+    meanings: dict[str, Cuda] = {
+        "auto": "virtual",
+        "emulate": "virtual",
+        "real": "real",
+        "off": "off",
+    }
+    if word not in meanings:
+        raise ValueError(f"expected cuda to be one of {', '.join(meanings)}, got {word!r}")
+    return meanings[word]
 
 
 def is_on() -> bool:
@@ -69,79 +61,62 @@ def peek(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.cpu()
 
 
-def is_waiting() -> bool:
-    """Whether the GPUs will start when something looks for one."""
-    return bool(_Trigger.waiting)
+@contextlib.contextmanager
+def running(
+    config: Config, memory: driver.Memory | None = None, overrides: Sequence[Patch] = ()
+) -> Iterator[None]:
+    """`overrides` take the place of the virtual GPU's own patches of the same names."""
+    with contextlib.ExitStack() as stack:
+        apply(overrides, stack)
+        if config.cuda == "virtual" and native_core():
+            _start(config, memory, overrides)
+        elif config.cuda == "virtual":
+            apply([Patch(*each, by(_refuse), "It needs the core") for each in driver.NEEDS], stack)
+            _hide_real_gpus()
+        elif config.cuda == "off":
+            _hide_real_gpus()
+        yield
 
 
-def start_if_waiting() -> None:
-    if _Trigger.waiting:
-        _Trigger.waiting.fire()
+def before_nccl(config: Config) -> None:
+    """A group is about to ask for NCCL, which needs GPUs."""
+    if config.cuda == "virtual" and not native_core():
+        _refuse()
+    if config.cuda == "for nccl" and not (config.semantics or is_on() or internals.has_gpu()):
+        _start(config)
 
 
-@dataclass(frozen=True)
-class Device:
-    """A job's choice of device."""
+def _refuse(*args: object, **kwargs: object) -> NoReturn:
+    raise RuntimeError(
+        "this script uses CUDA, and the virtual GPU is part of fakepg's C++ core, which is not in "
+        f"use because {core.load().reason}. Install a C++20 compiler and run `fakepg doctor`, or "
+        "keep the script on the CPU and pass --cuda off"
+    )
 
-    cuda: Choice = "off"
-    ignore: Sequence[str] = ()
-    gpus: int | None = None
-    """On a node. None gives one for each of its ranks."""
 
-    def __post_init__(self) -> None:
-        if isinstance(self.ignore, str) or {*self.ignore} - {*KINDS}:
-            raise ValueError(f"expected ignore to be a list from {[*KINDS]}, got {self.ignore!r}")
+def _hide_real_gpus() -> None:
+    if internals.has_gpu():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-    @classmethod
-    def waiving(cls, cuda: Choice, waivers: Sequence[Waiver]) -> "Device":
-        return cls(cuda, tuple(each.kind for each in waivers if each.kind in KINDS))
 
-    @contextlib.contextmanager
-    def running(
-        self,
-        announce: bool,
-        memory: driver.Memory | None = None,
-        in_forks: bool = False,
-        overrides: Sequence[Patch] = (),
-    ) -> Iterator[None]:
-        """With `in_forks`, a fork of this process can start the GPUs if this one has not.
-
-        `overrides` hold from the start, and the GPUs' own patches of the same names are left out.
-        """
-        with contextlib.ExitStack() as stack:
-            apply(overrides, stack)
-            start = functools.partial(self._start, stack, memory, {p[:2] for p in overrides})
-            if self.cuda == "emulate":
-                start()
-            elif self.cuda != "off":
-                # The fallback takes over only from the next call, so it would miss a look.
-                looks_count = self.cuda == "auto" and bool(native_core())
-                stack.enter_context(_Trigger(start, announce, looks_count, in_forks).stack)
-            yield
-
-    def _start(
-        self, stack: contextlib.ExitStack, memory: driver.Memory | None, left_out: set[Any]
-    ) -> None:
-        if not (native := native_core()):
-            from fakepg._backend.fallback.cuda.emulation import emulating
-
-            stack.enter_context(emulating())
-            return
-        operators.install()
-        choose = cuda.untraced(lambda *given: attention.choose(attention.Inputs(*given)))
-        calls = (cuda.untraced(races.owner_of), cuda.untraced(races.race_error), choose)
-        # The node is the one that the launcher's variables describe.
-        node = next((int(os.environ[name]) for name in _NODE if name in os.environ), 0)
-        gpus = (
-            int(os.environ.get("LOCAL_WORLD_SIZE", _USUAL_GPUS)) if self.gpus is None else self.gpus
-        )
-        native.device.switch_on(node, gpus, driver.start_autograd, *calls)
-        torch.autograd.set_multithreading_enabled(False)  # For those who call the engine itself.
-        if "stream-race" in self.ignore:
-            ignore_races()
-        compilers.set_variables()
-        patches = [each for each in _patches(memory) if each[:2] not in left_out]
-        apply(patches, contextlib.ExitStack())  # For good, as the core is.
+def _start(
+    config: Config, memory: driver.Memory | None = None, overrides: Sequence[Patch] = ()
+) -> None:
+    operators.install()
+    choose = cuda.untraced(lambda *given: attention.choose(attention.Inputs(*given)))
+    calls = (cuda.untraced(races.owner_of), cuda.untraced(races.race_error), choose)
+    # The node is the one that the launcher's variables describe.
+    node = next((int(os.environ[name]) for name in _NODE if name in os.environ), 0)
+    if (gpus := config.gpus) is None:
+        gpus = int(os.environ.get("LOCAL_WORLD_SIZE", USUAL_GPUS))
+    native_core().device.switch_on(node, gpus, driver.start_autograd, *calls)
+    torch.autograd.set_multithreading_enabled(False)  # For those who call the engine itself.
+    if config.shapes_only or config.waives("stream-race"):  # Without memory, few kernels run.
+        ignore_races()
+    compilers.set_variables()
+    left_out = {each[:2] for each in overrides}
+    patches = [each for each in _patches(memory) if each[:2] not in left_out]
+    apply(patches, contextlib.ExitStack())  # For good, as the core is.
 
 
 def prepare() -> None:
@@ -171,51 +146,3 @@ def _patches(memory: driver.Memory | None) -> list[Patch]:
         Patch(*internals.RUN_BACKWARD, driver.on_calling_thread, "Each GPU would have a thread"),
         *compilers.patches(),
     ]
-
-
-class _Trigger:
-    """Starts the GPUs once anything needs one, or anything but torch asks whether there is one.
-
-    torch asks in every job, and one that has nothing to do with GPUs is to run as it does without.
-    """
-
-    waiting: "ClassVar[_Trigger | None]" = None
-
-    def __init__(
-        self, start: Callable[[], None], announce: bool, looks_count: bool, in_forks: bool
-    ) -> None:
-        self._start, self._announce, self._in_forks = start, announce, in_forks
-        self._lock, self._process, self._has_fired = threading.RLock(), os.getpid(), False
-        self.stack = contextlib.ExitStack()
-        for place in (*driver.NEEDS, *driver.LOOKS * looks_count):
-            apply([Patch(*place, functools.partial(self._watched, place), "It asks")], self.stack)
-        _Trigger.waiting = self
-        self.stack.callback(setattr, _Trigger, "waiting", None)
-
-    def _watched(self, place: tuple[str, str], real: Any) -> Any:
-        @functools.wraps(real)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if not self._has_fired and not (place in driver.LOOKS and _is_asked_by_torch()):
-                self.fire()
-            now = getattr(pkgutil.resolve_name(place[0]), place[1]) if self._has_fired else real
-            return now(*args, **kwargs)
-
-        return call
-
-    def fire(self) -> None:
-        with self._lock:
-            if self._has_fired or (os.getpid() != self._process and not self._in_forks):
-                return
-            self.stack.close()
-            if self._announce:
-                print(f"fakepg: from here, {_BANNER}", file=sys.stderr)
-            self._start()
-            self._has_fired = True
-
-
-def _is_asked_by_torch() -> bool:
-    frame = cpython.frame_at(2)
-    while (module := frame.f_globals.get("__name__", "")) in _ASKERS and frame.f_back:
-        frame = frame.f_back
-    module = getattr(frame.f_globals.get("__spec__"), "name", module)  # Also under `python -m`.
-    return module.partition(".")[0] in ("torch", "fakepg") and not module.startswith(_ON_BEHALF)

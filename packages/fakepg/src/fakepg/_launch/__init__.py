@@ -1,15 +1,13 @@
-"""The one way in which a rank runs, and the one launcher of processes.
+"""The two ways to get the processes of a job's ranks.
 
-`rank.run_rank` runs a job's body in this process. A `launcher.Launcher` has each rank's process
-forked by a template, which has imported torch and run nothing.
+To fork them, a `Launcher` asks a `Template`, which has imported torch and run nothing. A rank of a
+world then runs `forked.main`.
+
+To attach to those of a command, a variable leads each to `hook`, when it imports torch. There it
+becomes an `attached.AttachedMember`, which asks the `hub` in fakepg's own process for a world.
 """
 
-from fakepg._launch.job import Job
 from fakepg._launch.launcher import Launcher
-from fakepg._launch.link import Link
 from fakepg._launch.output import Screen
-from fakepg._launch.peers import Peers
 from fakepg._launch.processes import Process, Processes
-from fakepg._launch.rank import Outcome, Stop, run_rank
-from fakepg._launch.script import Script, format_error
 from fakepg._launch.template import Template

@@ -27,7 +27,7 @@ from unittest import mock
 
 from fakepg._backend import groups, sites
 from fakepg._compat import cpython, internals, linux
-from fakepg._launch.link import Link
+from fakepg._rank.link import Link
 
 
 def send(connection: socket.socket, *message: Any, files: Sequence[int] = ()) -> None:
@@ -131,7 +131,7 @@ class _Server:
     def _begin(self, order: int, stdin: int, *shared: int) -> None:
         self._stdin, self._shared, self._files = stdin, shared, [stdin, *shared]
         with open(order, "rb") as file:
-            entry, self._spec, self._surroundings = pickle.load(file)
+            entry, self._job, self._surroundings = pickle.load(file)
         self._main = importlib.import_module(entry).main
         self._surroundings.inherit()
 
@@ -168,7 +168,7 @@ class _Server:
                 os.close(file)
             sites.start_below_here()
             self._surroundings.enter()
-            self._main(self._spec, number, Link(link, blocking=True), *self._shared)
+            self._main(self._job, number, Link(link, blocking=True), *self._shared)
             status = 0
         except BaseException:
             traceback.print_exc()

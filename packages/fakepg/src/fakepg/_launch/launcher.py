@@ -9,26 +9,27 @@ import os
 import pickle
 import selectors
 from collections.abc import Mapping
+from typing import Any
 
 from fakepg._backend import groups
 from fakepg._launch import forkserver
-from fakepg._launch.output import Screen
-from fakepg._launch.process import Surroundings
 from fakepg._launch.processes import P, Processes
 from fakepg._launch.template import Template
+from fakepg._rank.process import Surroundings
 
 
 class Launcher(Processes[P]):
     error: type[Exception]
     """For a failure of the launch itself."""
 
-    def __init__(self, template: Template, screen: Screen) -> None:
-        super().__init__(screen)
+    def __init__(self, template: Template, *rest: Any) -> None:
+        """The `rest` is for the class that gives the ranks' messages their meaning."""
+        super().__init__(*rest)
         self._template, self._stopped = template, False
         self._selector.register(template.socket, selectors.EVENT_READ, self._hear_template)
 
-    def begin(self, entry: str, spec: object, environment: Mapping[str, str], *files: int) -> None:
-        """Each rank is to call `main(spec, rank, link, *files)` of the module `entry`."""
+    def begin(self, entry: str, job: object, environment: Mapping[str, str], *files: int) -> None:
+        """Each rank is to call `main(job, rank, link, *files)` of the module `entry`."""
         with contextlib.ExitStack() as stack:
             try:
                 stdin = os.dup(0)
@@ -36,7 +37,7 @@ class Launcher(Processes[P]):
                 stdin = os.open(os.devnull, os.O_RDONLY)
             stack.callback(os.close, stdin)
             order = stack.enter_context(open(groups.native_core().make_memory_file(0), "wb"))
-            pickle.dump((entry, spec, Surroundings(environment)), order)
+            pickle.dump((entry, job, Surroundings(environment)), order)
             order.seek(0)
             self._template.send("begin", files=[order.fileno(), stdin, *files])
 

@@ -12,6 +12,11 @@ _PATIENCE = 0.2
 _LINE_START = re.compile(r"\n(?=[^\r])|\r(?!\n)")
 
 
+def has_terminal() -> bool:
+    """Whether someone is there to press Ctrl-C."""
+    return os.isatty(0)
+
+
 class Screen:
     def __init__(
         self, world_size: int, shown: Collection[int] | None, labels: Sequence[str] = ()

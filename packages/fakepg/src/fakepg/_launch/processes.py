@@ -8,8 +8,8 @@ import selectors
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from fakepg._launch.link import Link
 from fakepg._launch.output import Pipe, Screen
+from fakepg._rank.link import Link
 
 
 @dataclass(eq=False)

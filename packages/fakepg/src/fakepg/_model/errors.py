@@ -1,12 +1,12 @@
-"""The verdicts, as exceptions."""
+"""The exceptions by which Python callers see a finding."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal
 
-from fakepg._model.check import Finding
 from fakepg._model.op import Frame, Group, Op
+from fakepg._model.report import Finding, explanation
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,16 @@ class WorldError(RuntimeError):
     """By rank."""
     parted: Mapping[int, Frame] = MappingProxyType({})
     """Each rank's line at the first call where their paths parted. Empty if they did not."""
+    finding: Finding
+    """The same as data. Its kind is the name of this class."""
 
-    def __init__(self, report: str, **fields: Any) -> None:
-        super().__init__(report)
+    def __init__(self, report: str | Finding, **fields: Any) -> None:
+        if isinstance(report, str):
+            super().__init__(report)
+            self.finding = Finding(kind=type(self).__name__, summary=report)
+        else:
+            super().__init__(explanation(report))
+            self.finding = report
         vars(self).update(fields)
 
 

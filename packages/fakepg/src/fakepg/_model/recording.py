@@ -8,12 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from fakepg._model import file, schema, summary
-from fakepg._model.check import Check
 from fakepg._model.op import Op
 from fakepg._model.plan import Plan
 from fakepg._model.rank_plan import KINDS
+from fakepg._model.report import Report
 from fakepg._model.spool import Spool
 from fakepg._model.values import Values
+
+_NO_OUTCOME = (
+    "the release that saved this report did not record whether enough was checked. Run "
+    "`fakepg check` again."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +29,7 @@ class Run:
     job: dict[str, Any] = dataclasses.field(default_factory=dict)
     plan: Plan | None = None
     fault: str | None = None
-    check: Check | None = None
+    check: Report | None = None
     values: Values | None = None
 
     def findings(self) -> dict[str, Any]:
@@ -58,7 +63,7 @@ class Recording:
         return self._run.plan
 
     @property
-    def check(self) -> Check | None:
+    def check(self) -> Report | None:
         """What `fakepg check` found, if that made the recording."""
         return self._run.check
 
@@ -107,7 +112,9 @@ def read(path: str | os.PathLike[str]) -> Run:
         return found
 
     fault = None if (given := reader.findings.get("fault")) is None else str(given)
-    plan, check, values = part("plan", Plan), part("check", Check), part("values", Values)
+    plan, check, values = part("plan", Plan), part("check", Report), part("values", Values)
+    if check and check.has_finished and "inconclusive" not in reader.findings["check"]:
+        check = dataclasses.replace(check, inconclusive=(_NO_OUTCOME,))
     return Run(spool, reader.job, plan, fault, check, values)
 
 

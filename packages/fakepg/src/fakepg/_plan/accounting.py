@@ -68,10 +68,9 @@ class HostMemory:
 
 
 class Accounting(Meter):
-    def __init__(self, gpu: PlannedGpu, has_host: bool) -> None:
-        """Without `has_host`, the host's tensors count as the GPU's until there is one on it."""
-        self.gpu, self.has_host, self.host = gpu, has_host, HostMemory()
-        self.has_used_gpu = False
+    def __init__(self, gpu: PlannedGpu) -> None:
+        """The host's tensors count as the GPU's, until there is one on the GPU itself."""
+        self.gpu, self.has_host, self.host = gpu, False, HostMemory()
         self.module, self.label = "", "other"
         self.passes, self.last_pass = 0, -1  # Backward passes, and the number of the latest.
         self.training_seconds = 0.0
@@ -86,8 +85,8 @@ class Accounting(Meter):
     def counts(self, device: torch.device) -> bool:
         if device.type != "cuda":
             return not self.has_host
-        if not self.has_used_gpu:
-            self.has_used_gpu = self.has_host = True
+        if not self.has_host:
+            self.has_host = True
             for block in list(self._host_blocks):
                 block.move_to_host(self.host)
             self.gpu.accounts.start_over()
@@ -115,7 +114,7 @@ class Accounting(Meter):
 
     def scratch(self, size: int) -> PlannedBlock:
         """Memory that a library takes from the allocator."""
-        return self.block(size, False, MADE_UP, _GPU if self.has_used_gpu else torch.device("cpu"))
+        return self.block(size, False, MADE_UP, _GPU if self.has_host else torch.device("cpu"))
 
     def before(self, blocks: Sequence[Any]) -> None:
         """Make the current stream wait for the collectives that write these."""
@@ -138,7 +137,7 @@ class Accounting(Meter):
             block.streams += (self.gpu.stream_numbered(stream.stream_id),)
 
     def synchronize(self) -> None:
-        if self.has_used_gpu:
+        if self.has_host:
             self.gpu.join(None, self.gpu.stream.mark)
 
     def launch(self, outcome: Outcome, tensors: Sequence[torch.Tensor]) -> None:
@@ -162,9 +161,9 @@ class Accounting(Meter):
             label, flops = ("recompute", 0) if torch.is_grad_enabled() else ("backward", flops)
         if label != "evaluation":
             self.training_seconds += seconds
-        if uses_blas and self.has_used_gpu:
+        if uses_blas and self.has_host:
             self._use_blas(now != -1)
-        if workspace and self.has_used_gpu:
+        if workspace and self.has_host:
             self.scratch(workspace)
         self.gpu.compute(seconds, flops, label)
 

@@ -12,6 +12,7 @@ _MOST_SHAPES = 3
 @dataclass
 class Coverage:
     has_evaluated: bool = False
+    has_saved: bool = False
     is_cut_short: bool = False
     """Whether the script was stopped before its end."""
     shapes: dict[str, dict[tuple[int, ...], None]] = field(
@@ -30,10 +31,10 @@ class Coverage:
         count = text.counted(len(names), "trainable parameter")
         return f"{count} got no gradient: {text.names(names, 4)}"
 
-    def caveats(self, steps: list[Step], has_saved: bool, fits: bool) -> list[str]:
+    def caveats(self, steps: list[Step], fits: bool) -> list[str]:
         """`steps` are those that have ended."""
         found = []
-        missed = ["evaluation"] * (not self.has_evaluated) + ["saving"] * (not has_saved)
+        missed = ["evaluation"] * (not self.has_evaluated) + ["saving"] * (not self.has_saved)
         if self.is_cut_short:
             what = f"never reached {' or '.join(missed)}" if missed else "never reached the rest"
             found.append(

@@ -11,12 +11,13 @@ import torch
 
 from fakepg._backend import groups
 from fakepg._compat import versions
-from fakepg._launch import Script, Template
+from fakepg._launch import Template
 from fakepg._model import Plan, PlanError, Run, text
 from fakepg._model.plan import MORE_MEMORY
 from fakepg._plan import branches, pipeline, stages
 from fakepg._plan import cluster as clusters
 from fakepg._plan.stages import PlanSpec
+from fakepg._rank.script import Script
 from fakepg._shapes import leftovers
 
 
@@ -148,7 +149,7 @@ def record(
 
 def _memory_caveats(spec: PlanSpec, ranks: list[stages.Planned]) -> Iterator[str]:
     plans, cluster = [each.plan for each in ranks], spec.cluster
-    if (needed := max(p.host_bytes for p in plans) * spec.job.per_node) > cluster.host_memory:
+    if (needed := max(p.host_bytes for p in plans) * spec.config.per_node) > cluster.host_memory:
         yield (
             f"The ranks of a node need {text.size(needed)} of the host's memory, and the cluster "
             f"file gives it {text.size(cluster.host_memory)}."

@@ -8,19 +8,24 @@ from fakepg._backend.groups import native_core
 from fakepg._backend.listeners import Recorder
 from fakepg._backend.options import Options
 from fakepg._compat import patching
-from fakepg._device.switch import Choice, for_script
-from fakepg._launch import Link, Stop, format_error, run_rank, survey
 from fakepg._mirror.peers import MirrorPeers
 from fakepg._model import Packed, PlanError, RankPlan, text
+from fakepg._observe.events import Stop
+from fakepg._observe.observer import Observer
 from fakepg._plan import branches, compiled, streams
 from fakepg._plan.accounting import Accounting
+from fakepg._plan.attribution import Attribution
 from fakepg._plan.collectives import Collectives
 from fakepg._plan.coverage import Coverage
 from fakepg._plan.device import PlannedGpu
 from fakepg._plan.queries import PlannedMemory
 from fakepg._plan.relay import Relay
 from fakepg._plan.stages import Planned, PlanSpec
-from fakepg._plan.training import Training
+from fakepg._rank import script_texts
+from fakepg._rank.life import run_rank
+from fakepg._rank.link import Link
+from fakepg._rank.script import format_error
+from fakepg._shapes import flash_attention
 from fakepg._shapes.dispatch import ShapesOnly
 from fakepg._shapes.reads import Place, Reads
 from fakepg._shapes.running import Session
@@ -64,16 +69,21 @@ def main(spec: PlanSpec, rank: int, link: Link) -> None:
 class _Rank:
     def __init__(self, spec: PlanSpec, number: int) -> None:
         self._spec, self._number = spec, number
-        self._cuda: Choice = for_script(survey.device_named(spec.script))
-        self._accounting = Accounting(PlannedGpu(spec.cluster), self._cuda == "emulate")
+        self._accounting = Accounting(PlannedGpu(spec.cluster))
         self._reads, self._coverage = _PlannedReads(self._accounting, spec.flip), Coverage()
         mode = ShapesOnly(self._accounting, self._reads, spec.imbalance)
-        self._session = Session(mode, survey.names_flash_attention(spec.script), spec.overlay)
+        self._observer = Observer(has_values=False)
+        self._observer.subscribers.append(
+            Attribution(mode, self._accounting, self._coverage, spec.steps)
+        )
+        has_flash_attention = flash_attention.is_named_in(script_texts.texts(spec.script))
+        self._session = Session(spec.config, mode, has_flash_attention, self._observer.saving)
 
     def run(self, link: Link) -> None:
-        peers, recorder = MirrorPeers(self._number, Options(), planned=True), Recorder()
+        config, recorder = self._spec.config, Recorder()
+        peers = MirrorPeers(config, self._number, Options(), planned=True)
         collectives = Collectives(self._session.mode, self._accounting, Relay(link))
-        outcome = run_rank(self._spec.job, peers, self._device(), (collectives, recorder))
+        outcome = run_rank(self._spec.script, peers, self._device(), (collectives, recorder))
         if refusal := self._reads.refusal or (not outcome.status and self._incomplete()):
             link.send("refused", str(refusal))
         elif outcome.error is not None:
@@ -90,8 +100,8 @@ class _Rank:
         own = compiled.patches(accounting, self._coverage.add)
         with (
             patching.applied(streams.host_patches(gpu.host_streams, gpu.mark, gpu.join)),
-            Training(self._session.mode, accounting, self._coverage, self._spec.steps).watching(),
-            self._session.running(self._cuda, PlannedMemory(gpu), False, own),
+            self._observer.watching(),
+            self._session.running(PlannedMemory(gpu), own),
         ):
             yield
 
@@ -114,8 +124,8 @@ class _Rank:
 
     def _result(self, recorded: Packed, sharers: int) -> Planned:
         accounting, gpu, notes = self._accounting, self._accounting.gpu, [*self._reads.notes]
-        if accounting.has_host and not accounting.has_used_gpu:
-            notes.append("no tensor was put on a GPU, so the plan has nothing in it")
+        if not accounting.has_host:
+            notes.append("no tensor was put on a GPU, so the host was planned as if it were one")
         if not (steps := len(gpu.steps) - 1):
             notes.append("no optimizer made a step, so the whole script counts as one")
             gpu.end_step()
@@ -155,8 +165,8 @@ class _Rank:
 
     def _caveats(self) -> list[str]:
         gpu, imbalance = self._accounting.gpu, self._spec.imbalance
-        has_saved, fits = self._session.checkpoints.has_saved, not gpu.accounts.allocator.overflowed
-        found = self._coverage.caveats(gpu.steps[:-1], has_saved, fits)
+        fits = not gpu.accounts.allocator.overflowed
+        found = self._coverage.caveats(gpu.steps[:-1], fits)
         if self._reads.has_routed and imbalance == 1:
             found.append(
                 "Routing by topk is taken to be balanced. --imbalance plans a busier expert."

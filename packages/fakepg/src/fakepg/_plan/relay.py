@@ -8,8 +8,8 @@ import collections
 import torch
 
 from fakepg._compat import c10d
-from fakepg._launch import Link
 from fakepg._model import Op
+from fakepg._rank.link import Link
 
 Key = tuple[int, int | None, str, int]  # The sender, the receiver if it is one, the group, a count.
 

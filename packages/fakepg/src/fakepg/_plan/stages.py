@@ -8,12 +8,13 @@ from typing import Any
 
 from fakepg._compat import internals
 from fakepg._device import switch
-from fakepg._launch import Job, Launcher, Process, Screen, Script, Template
-from fakepg._model import Packed, PlanError, RankPlan
+from fakepg._launch import Launcher, Process, Screen, Template
+from fakepg._model import Config, Packed, PlanError, RankPlan
 from fakepg._plan.branches import Flip, Work
 from fakepg._plan.cluster import Cluster
 from fakepg._plan.pipeline import Message
 from fakepg._plan.relay import Key
+from fakepg._rank.script import Script
 
 MOST_STAGES = 64
 _ENTRY = "fakepg._plan.rank"  # It is slow to import, and only the template needs it.
@@ -35,9 +36,12 @@ class PlanSpec:
     """The folder in which the ranks note what they have done to files."""
 
     @property
-    def job(self) -> Job:
+    def config(self) -> Config:
         size, gpus = self.world_size, self.cluster.node_gpus
-        return Job(self.script, size, size if size <= gpus else math.gcd(gpus, size))
+        nodes = 1 if size <= gpus else size // math.gcd(gpus, size)
+        return Config(
+            world_size=size, nodes=nodes, cuda="virtual", shapes_only=True, overlay=self.overlay
+        )
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Sequence
 
-from fakepg._model import Run, summary, text
+from fakepg._model import Run, report, summary, text
 from fakepg._model.plan import Plan, stage_rows, step_line, throughput_lines, verdict
 from fakepg._model.rank_plan import group_rows, holders, memory_rows, traffic_rows
 from fakepg._report import charts
@@ -83,8 +83,9 @@ def page(run: Run, title: str) -> str:
     elif not run.check:
         parts.append(f'<p class="verdict">{run.spool.calls:,} calls. No fault was recorded.</p>')
     if run.check:
+        parts.insert(1, _block(report.headline(run.check), is_bad=not run.check.passed))
         parts += [_block(str(each), is_bad=True) for each in run.check.findings]
-        parts.append(_block(run.check.ending(), is_bad=bool(run.check.findings or run.fault)))
+        parts.append(_block(report.coverage(run.check), is_bad=False))
 
     ranks = spans_by_rank(run, MOST_CALLS)
     shown = dict(list(ranks.items())[:MOST_RANKS])

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -20,9 +21,11 @@ _SHARDED = "torch.distributed.checkpoint"
 
 
 class Checkpoints:
-    def __init__(self, mode: ShapesOnly, overlay: Overlay, files: Files) -> None:
+    def __init__(
+        self, mode: ShapesOnly, overlay: Overlay, files: Files, on_save: Callable[[Any], object]
+    ) -> None:
         self._mode, self._overlay, self._files = mode, overlay, files
-        self.has_saved = False
+        self._on_save = on_save
 
     def patches(self, has_peers: bool) -> list[Patch]:
         """With peers, a distributed checkpoint runs as it is, so that its collectives can hang."""
@@ -50,7 +53,7 @@ class Checkpoints:
 
     def _leave(self, placeholder: bytes, file: Any) -> None:
         self._mode.reads.note("a checkpoint was not written")
-        self.has_saved = True
+        self._on_save(file)
         with open(file, "wb") if _is_path(file) else contextlib.nullcontext(file) as opened:
             opened.write(placeholder)
 
@@ -126,7 +129,7 @@ class Checkpoints:
         def save(state_dict: Any, *args: Any, **kwargs: Any) -> Any:
             # Gathering an object's state may communicate, and take memory.
             states = {key: _state_of(value) for key, value in state_dict.items()}
-            self.has_saved = True
+            self._on_save(None)
             if folder := _folder_of(*args, **kwargs):
                 os.makedirs(folder, exist_ok=True)
                 self._leave(self._placeholder(states), os.path.join(folder, ".metadata"))

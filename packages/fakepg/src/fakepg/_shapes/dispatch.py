@@ -11,10 +11,9 @@ from typing import Any
 import torch
 
 from fakepg._backend.groups import native_core
-from fakepg._compat import cuda
+from fakepg._compat import cuda, dtensor
 from fakepg._compat import dispatcher as private
 from fakepg._compat.dispatcher import Operator
-from fakepg._device import switch
 from fakepg._device.kernels import REPLACEMENTS
 from fakepg._model import PlanError
 from fakepg._shapes import outcomes, stand_ins, storage
@@ -92,9 +91,9 @@ class ShapesOnly(private.TorchDispatchMode):
 
     def _of_subclass(self, func: Any, args: Any, kwargs: Any) -> Any:
         self.meter.on_host("subclass")
-        if args and type(args[0]) is list and private.is_foreach_of_dtensors(func, args[0]):
+        if args and type(args[0]) is list and dtensor.is_foreach_of_dtensors(func, args[0]):
             with private.entered(self):
-                return private.foreach_locally(func, args, kwargs)
+                return dtensor.foreach_locally(func, args, kwargs)
         return NotImplemented  # A DTensor comes back here with its local tensors.
 
     def _view(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -208,7 +207,7 @@ class ShapesOnly(private.TorchDispatchMode):
         return result
 
     def _is_small(self, layout: Layout, outcome: Outcome, truth: int) -> bool:
-        on_gpu = outcome.device.type == "cuda" or not (self.meter.has_host or switch.is_on())
+        on_gpu = outcome.device.type == "cuda" or not self.meter.has_host
         if self.is_loading and not on_gpu and truth == TRUE:
             return True
         is_fractional = layout.dtype.is_floating_point or layout.dtype.is_complex

@@ -5,8 +5,9 @@ import importlib.abc
 import importlib.machinery
 import importlib.metadata
 import math
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -140,6 +141,11 @@ class _Finder(importlib.metadata.DistributionFinder, importlib.abc.Loader):
     def find_distributions(self, context: Any = None) -> Iterator[_Distribution]:
         asked = (getattr(context, "name", None) or "").replace("-", "_")
         return (_Distribution(name) for name in _DISTRIBUTIONS if asked in ("", name))
+
+
+def is_named_in(texts: Iterable[bytes]) -> bool:
+    """A library that only looks for these packages must not find them, or it would use them."""
+    return any(re.search(rb"flash_attn|flash_attention_[23]", each) for each in texts)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from fakepg._shapes.overlay import PLACEHOLDER, Overlay, kind
 
@@ -82,3 +83,8 @@ def _points_at(path: str, names: set[str]) -> bool:
     numbers = {int(number) for name in names for number in re.findall(r"\d+$", name)}
     is_number = len(words) == 1 and words[0].isdecimal()
     return int(words[0]) in numbers if is_number else not names.isdisjoint(words)
+
+
+def guesses_in(overlay: str) -> Path:
+    """A rank of a world adds a line to this file when a stand-in decides something."""
+    return Path(overlay, "guesses")

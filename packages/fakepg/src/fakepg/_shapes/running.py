@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ import torch
 from fakepg._backend.listeners import listening
 from fakepg._compat import cpython, cuda, dispatcher, driver, flex
 from fakepg._compat.patching import Patch, applied, by
-from fakepg._device.switch import KINDS, Choice, Device
+from fakepg._device import switch
+from fakepg._model import Config
 from fakepg._shapes import extensions, flash_attention, fused, storage
 from fakepg._shapes.checkpoints import Checkpoints
 from fakepg._shapes.collectives import Spread
@@ -27,18 +28,21 @@ class Memoryless(driver.Memory):
 
 class Session:
     def __init__(
-        self, mode: ShapesOnly, has_flash_attention: bool, overlay: str, has_peers: bool = False
+        self,
+        config: Config,
+        mode: ShapesOnly,
+        has_flash_attention: bool,
+        on_save: Callable[[Any], object] = id,
+        has_peers: bool = False,
     ) -> None:
-        """`overlay` is from `leftovers.cleared`. With `has_peers`, the other ranks run too."""
+        """With `has_peers`, the other ranks run too."""
         self.mode, self._has_flash_attention = mode, has_flash_attention
-        self._has_peers, shared = has_peers, Overlay(overlay)
+        self._config, self._has_peers, shared = config, has_peers, Overlay(config.overlay)
         self.files = Files(shared, mode.reads.note)
-        self.checkpoints = Checkpoints(mode, shared, self.files)
+        self.checkpoints = Checkpoints(mode, shared, self.files, on_save)
 
     @contextlib.contextmanager
-    def running(
-        self, cuda: Choice, memory: driver.Memory, announce: bool, patches: Sequence[Patch] = ()
-    ) -> Iterator[None]:
+    def running(self, memory: driver.Memory, patches: Sequence[Patch] = ()) -> Iterator[None]:
         """`patches` take the place of the virtual GPU's own."""
         mode = self.mode
         os.register_at_fork(after_in_child=lambda: setattr(mode, "is_on", False))
@@ -48,8 +52,7 @@ class Session:
         with (
             applied([*_patches(mode), *self.checkpoints.patches(self._has_peers)]),
             self.files.guarded(),
-            # Most kernels do not run, so races cannot be told.
-            Device(cuda, KINDS).running(announce, memory, overrides=compilers),
+            switch.running(self._config, memory, compilers),
             dispatcher.selecting_everything(),
             listening(Spread(mode)),
             mode,

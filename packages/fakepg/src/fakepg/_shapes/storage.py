@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fakepg._backend.groups import native_core
-from fakepg._compat import dispatcher, linux
+from fakepg._compat import dispatcher, dtensor, linux
 
 TRUE, ROUTED, MADE_UP = range(3)
 """What a tensor's values are worth. Routed ones follow from a modelled choice of experts."""
@@ -60,7 +60,7 @@ def block_of(tensor: torch.Tensor) -> Any:
 def blocks_of(tensor: Any) -> list[Any]:
     """Those of a plain tensor, or of the tensors inside a subclass such as DTensor."""
     with dispatcher.no_function_modes():
-        return [*filter(None, map(block_of, dispatcher.plain_parts(tensor)))]
+        return [*filter(None, map(block_of, dtensor.plain_parts(tensor)))]
 
 
 def attach(tensor: torch.Tensor, block: Block) -> None:

@@ -4,17 +4,16 @@ import functools
 import itertools
 import os
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from fakepg._backend import groups
-from fakepg._launch import Launcher, Process, Processes, Screen
-from fakepg._launch.raised import Raised
-from fakepg._model import Packed, WorldError
-from fakepg._world.snapshot import Snapshot
-from fakepg._world.spec import Fault
-from fakepg._world.store import Store
+from fakepg._launch import Process, Processes, Screen
+from fakepg._model import Config, Fault, Finding, Packed
+from fakepg._model.op import INIT
+from fakepg._rank.rendezvous import Rendezvous
+from fakepg._rank.snapshot import Leaving, Snapshot
+from fakepg._rank.store import Reply, Store
 
 
 @dataclass(eq=False)
@@ -24,12 +23,9 @@ class Rank(Process):
     """Its code has run to the end."""
     killed: bool = False
     """By an injected fault."""
-    raised: Raised | None = None
-    """If it has finished all the same, this gives way to another rank's failure, as a skip does."""
-    deserted: bool = False
-    """What it raised comes from a call that needed a killed rank."""
+    leaving: Leaving | None = None
+    is_released: bool = False
     exit_status: int | None = None
-    result: bytes = b""
     last_snapshot: Snapshot | None = None
     recorded: Packed | None = None
     answers: dict[int, Any] = field(default_factory=dict)
@@ -50,21 +46,27 @@ class Rank(Process):
 class Ranks(Processes[Rank]):
     process = Rank
 
-    def __init__(self, screen: Screen) -> None:
-        super().__init__(screen)
+    def __init__(self, config: Config, stops_at_failure: bool = True) -> None:
+        """Unless the world `stops_at_failure`, a rank that fails has merely ended."""
+        super().__init__(Screen(size := config.world_size, config.shown_ranks, config.labels))
+        self.config, self._stops_at_failure = config, stops_at_failure
         self.failed: Rank | None = None
         """The first rank that raised, crashed or exited with an error."""
         self.endings = 0
         self.events = 0
         """Counts all that the ranks say, except for their answers, requests and output."""
         self.fired: set[Fault] = set()
-        self._noticed: set[tuple[str, ...]] = set()
-        self.store = Store(screen.size)
+        self.races: list[tuple[int, Finding]] = []
+        self.callers: set[int] = set()
+        """The ranks that have called init_process_group."""
+        self.largest_job = size if config.provides_group else 0
+        self.store = Store()
         native = groups.native_core()
-        self.table_file: int = native.make_memory_file(native.Table.bytes_for(screen.size))
-        self.table = native.Table(self.table_file, screen.size)
-        self._tickets = itertools.count()
-        self._terminal_queue: list[tuple[Rank, Callable[[Any], None]]] = []
+        self.table_file: int = native.make_memory_file(native.Table.bytes_for(size))
+        self.table = native.Table(self.table_file, size)
+        self._rendezvous = Rendezvous[tuple[int, Reply]](size, f"only {size} ranks were launched")
+        self._generations, self._tickets = itertools.count(1), itertools.count()
+        self._terminal_queue: list[tuple[Rank, Reply]] = []
 
     def ask(self, question: str, arguments: dict[Rank, tuple[Any, ...]], seconds: float) -> Any:
         """The answers by rank number. A rank that holds the GIL for that long gives none."""
@@ -89,20 +91,29 @@ class Ranks(Processes[Rank]):
             self._serve(rank, *details)
         elif kind == "fired":
             self.fired.add(*details)
-        elif kind == "notice":
-            if details not in self._noticed:  # Every rank is likely to send it.
-                self._noticed.add(details)
-                self.screen.notice(*details)
+        elif kind == "race":
+            self.races.append((rank.number, details[0]))
         elif kind == "killed":
             rank.killed = True
             rank.last_snapshot, rank.recorded = details
-        elif kind == "failed":
-            rank.raised, rank.exit_status, rank.deserted = details
-            self.failed = self.failed or rank
         else:
-            rank.result, rank.last_snapshot, rank.recorded, rank.raised = details
-            rank.finished = True
-            self.endings += 1
+            self._left(rank, *details)
+
+    def _left(self, rank: Rank, leaving: Leaving) -> None:
+        rank.leaving, rank.last_snapshot, rank.recorded = (
+            leaving,
+            leaving.snapshot,
+            leaving.recorded,
+        )
+        if leaving.status:
+            rank.exit_status = leaving.status
+        if leaving.status and self._stops_at_failure:
+            self.failed = self.failed or rank
+            return
+        rank.finished = True
+        self.endings += 1
+        if leaving.status:
+            self.release(rank)
 
     def exited(self, rank: Rank, status: int) -> None:
         self.events += 1
@@ -111,8 +122,14 @@ class Ranks(Processes[Rank]):
             rank.exit_status = status
         if rank.killed:
             self.table.mark_killed(rank.number)
-        elif status != 0 and not rank.finished:
+        elif status != 0 and not rank.finished and self._stops_at_failure:
             self.failed = self.failed or rank
+
+    def release(self, rank: Rank) -> None:
+        """Let a rank that has left exit."""
+        if not rank.is_released:
+            rank.is_released = True
+            self.send(rank, "release", -1)
 
     def only_parents_remain(self) -> bool:
         """Whether every rank has finished, but for those that may wait for another's process."""
@@ -131,7 +148,10 @@ class Ranks(Processes[Rank]):
         reply = functools.partial(self._reply, rank, ticket, thread)
         if service == "store":
             method, seconds, arguments = details
-            self.store.handle(rank.number, method, seconds, arguments, reply)
+            self.store.handle(method, seconds, arguments, reply)
+            return
+        if service == INIT:
+            self._meet(rank.number, reply, *details)
             return
         self.read_output(rank)
         if service == "terminal":
@@ -145,6 +165,17 @@ class Ranks(Processes[Rank]):
             self.screen.debugged = following.number
             admit(None)
 
-
-class ForkedRanks(Launcher[Rank], Ranks):
-    error = WorldError
+    def _meet(self, caller: int, reply: Reply, *call: Any) -> None:
+        """Tell the callers of a new default group which of the world's ranks they are."""
+        self.callers.add(caller)
+        address, rank, size = call
+        try:
+            callers = self._rendezvous.arrive(address, rank, size, (caller, reply))
+        except ValueError as refusal:
+            reply(refusal)
+            return
+        if callers:
+            self.largest_job = max(self.largest_job, size)
+            group = (next(self._generations), [number for number, _ in callers])
+            for _, answer in callers:
+                answer(group)

@@ -9,8 +9,8 @@ looks. Between them, each rank judges whether one of its threads could wake by i
 import time
 from dataclasses import dataclass
 
+from fakepg._rank.threads.judgement import Judgement
 from fakepg._world.ranks import Rank, Ranks
-from fakepg._world.threads.judgement import Judgement
 
 Threads = dict[int, tuple[str, int]]
 """Each thread's state and number of switches. See `Thread` in csrc/world/system.h."""
@@ -27,16 +27,16 @@ class _Judged:
 
 
 class RestDetector:
-    def __init__(self, launcher: Ranks) -> None:
+    def __init__(self, world: Ranks) -> None:
         self.judgements = 0
         """While this stays the same, so does a world at rest."""
-        self._launcher = launcher
+        self._world = world
         self._last_busy: Rank | None = None
         self._judged: dict[Rank, _Judged] = {}
         self._resting_since: float | None = None
 
     def at_rest(self) -> bool:
-        ranks, since = self._launcher.living(), self._resting_since or time.monotonic()
+        ranks, since = self._world.living(), self._resting_since or time.monotonic()
         self._resting_since = None
         if not self._has_counts():  # Then a thread may have run since, unseen.
             self._judged.clear()
@@ -54,14 +54,14 @@ class RestDetector:
 
     def may_act(self) -> dict[int, list[str]]:
         """By rank, the threads that keep it from rest, as far as they can be told now."""
-        ranks = [rank for rank in self._launcher.living() if not rank.is_past_its_code]
+        ranks = [rank for rank in self._world.living() if not rank.is_past_its_code]
         self._ask({rank: self._look(rank) for rank in ranks})
         found = {r.number: self._judged[r].judgement for r in ranks if r in self._judged}
-        beats = ["a thread that writes to the store"] * self._launcher.store.has_waiters()
+        beats = ["a thread that writes to the store"] * self._world.store.has_waiters()
         return {n: each.may_act + beats * each.writes_to_store for n, each in found.items()}
 
     def _look(self, rank: Rank) -> Threads:
-        table = self._launcher.table
+        table = self._world.table
         seen = {id: (state, count) for id, state, count in table.threads(rank.number, rank.pid)}
         if rank.is_past_its_code:  # It can only move the data of calls that it has left behind.
             background = table.background_thread(rank.number)
@@ -100,7 +100,7 @@ class RestDetector:
             for rank, threads in seen.items()
             if not rank.is_past_its_code
         }
-        answers = self._launcher.ask("judge", questions, seconds=1)
+        answers = self._world.ask("judge", questions, seconds=1)
         for rank, threads in seen.items():
             self._judged.pop(rank, None)
             self.judgements += 1
@@ -112,6 +112,6 @@ class RestDetector:
 
     def _is_helped_from_outside(self, ranks: list[Rank]) -> bool:
         found = [self._judged[rank].judgement for rank in ranks]
-        if self._launcher.store.has_waiters() and any(each.writes_to_store for each in found):
+        if self._world.store.has_waiters() and any(each.writes_to_store for each in found):
             return True
         return any(each.awaits_test for each in found) and len({each.test for each in found}) > 1

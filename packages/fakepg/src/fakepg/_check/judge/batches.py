@@ -8,46 +8,48 @@ from fakepg._model import Evidence, Finding, describe_ranks
 
 def judge(layout: Layout) -> tuple[list[Finding], int]:
     """Also gives how many copies of the model average their gradients."""
-    seens = {rank: seen for rank, seen in layout.seens.items() if seen.traced}
-    steps = layout.taped_steps
-    models = [each for each in layout.models(by_parameters=False) if seens.keys() >= {*each}]
+    traces = {rank: trace for rank, trace in layout.traces.items() if trace.taped}
+    updates = layout.taped_updates
+    models = [each for each in layout.models(by_parameters=False) if traces.keys() >= {*each}]
     reductions = {
         members_of(op)
-        for seen in seens.values()
-        for traced in seen.traced
-        for lineage in traced.lineages.values()
+        for trace in traces.values()
+        for taped in trace.taped
+        for lineage in taped.lineages.values()
         for op in lineage.calls
     }
     most = 1
-    for ranks in joined(seens, [*models, *reductions]):
+    for ranks in joined(traces, [*models, *reductions]):
         copies = [model for model in models if model[0] in ranks]
         most, alike = max(most, len(copies)), collections.defaultdict(list)
         for model in copies:
             data = tuple(
-                tuple(seens[rank].traced[step].data for rank in model) for step in range(steps)
+                tuple(traces[rank].taped[update].data for rank in model)
+                for update in range(updates)
             )
             if data and all(any(each) for each in data):
                 alike[data].append(model)
         if same := sorted(r for each in alike.values() if len(each) > 1 for m in each for r in m):
-            return [_finding(layout, same, steps)], most
+            return [_finding(layout, same, updates)], most
     return [], most
 
 
-def _finding(layout: Layout, ranks: list[int], steps: int) -> Finding:
-    seen = layout.seens[ranks[0]]
-    first, last = seen.steps[0].generators, seen.steps[steps - 1].generators
+def _finding(layout: Layout, ranks: list[int], updates: int) -> Finding:
+    trace = layout.traces[ranks[0]]
+    steps = layout.step_of(updates)
+    first, last = trace.updates[0].generators, trace.updates[updates - 1].generators
     drawn = [
         (name, seed)
-        for name, seed in seen.seeds.items()
+        for name, seed in trace.seeds.items()
         if first.get(name) != last.get(name)
-        and all(layout.seens[rank].seeds.get(name) == seed for rank in ranks)
+        and all(layout.traces[rank].seeds.get(name) == seed for rank in ranks)
     ]
     lines = [Evidence("the same seed", f"{seed}, for {name}", at) for name, (seed, at) in drawn]
     advice = "Give each rank its own part of the data, or add its rank to the seed that draws it."
-    if seen.plain_loader:
-        lines.insert(0, Evidence("no distributed sampler", stack=seen.plain_loader))
+    if trace.plain_loader:
+        lines.insert(0, Evidence("no distributed sampler", stack=trace.plain_loader))
         advice = "Give the loader a `DistributedSampler`, and call its `set_epoch` in each epoch."
-    lines.append(Evidence("used at", stack=seen.traced[0].data_used_at))
+    lines.append(Evidence("used at", stack=trace.taped[0].data_used_at))
     return Finding(
         kind="same-data",
         summary=f"{describe_ranks(ranks)} average their gradients, and trained on the same batches "

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from fakepg._check import sketches
 from fakepg._check.judge.layout import Layout
-from fakepg._check.seen import Array, Boundary, Key, Lineage, Stack, at_line
+from fakepg._check.trace import Array, Boundary, Key, Lineage, Stack, at_line
 from fakepg._model import Evidence, Finding, describe_ranks, text
 from fakepg._model.schema import Signed
 
@@ -45,6 +45,8 @@ class Fit:
     """Its own true gradient, if it may be a shard after all."""
     noise: float
     """How far rounding has moved the true gradient, if that has been measured."""
+    unreduced_over: int = 1
+    """Replicas that are allowed to drift: for how many, this gradient stands alone."""
 
     def error(self, ratio: float, true: Array) -> float:
         return sketches.length(ratio * true - (0 if self.found is None else self.found))
@@ -111,15 +113,15 @@ def _is_by_ranks(factor: float, world_size: int, close: float) -> bool:
     )
 
 
-def explain(layout: Layout, step: int, comparison: Comparison) -> tuple[Finding | None, str]:
+def explain(layout: Layout, update: int, comparison: Comparison) -> tuple[Finding | None, str]:
     """A finding, or why the wrong gradients may be what the script means."""
     right, wrong, close = comparison.right, comparison.wrong, comparison.tolerance
 
     def lineage(fit: Fit) -> Lineage:
-        return layout.seens[fit.rank].traced[step].lineages.get(fit.key, Lineage())
+        return layout.traces[fit.rank].taped[update].lineages.get(fit.key, Lineage())
 
     edits = [edit for fit in wrong if (edit := lineage(fit).edit) is not None]
-    hooks = [stack for fit in wrong for stack in layout.seens[fit.rank].hooks]
+    hooks = [stack for fit in wrong for stack in layout.traces[fit.rank].hooks]
     doubts = [*comparison.doubts, *(f"a hook{at_line(stack)} may change it" for stack in hooks[:1])]
     edited = f"the script changes it{at_line(edits[0])}" if edits else ""
     wrong = [fit for fit in wrong if lineage(fit).edit is None]
@@ -129,7 +131,7 @@ def explain(layout: Layout, step: int, comparison: Comparison) -> tuple[Finding 
     clusters = _clusters((f for f in wrong if f.key.size > 1), close) or _clusters(wrong, close)
     leading = clusters[0] if clusters else wrong
     factor = _middle(leading) / comparison.ratio if clusters else None
-    is_by_ranks = bool(factor) and _is_by_ranks(factor or 0, len(layout.seens), close)
+    is_by_ranks = bool(factor) and _is_by_ranks(factor or 0, len(layout.traces), close)
     culprit = _culprit(comparison, wrong)
     scaled = _scaling_between(lineage(leading[0]), lineage(right[0]), factor, close)
 
@@ -157,6 +159,7 @@ def explain(layout: Layout, step: int, comparison: Comparison) -> tuple[Finding 
 
     names, rights = (_names(each) for each in (wrong, right))
     ranks = sorted({each.rank for each in wrong})
+    step = layout.step_of(update + 1)
     total = len({*names, *rights, *comparison.undecided})
     is_uniform = factor is not None and {*_names(leading)} == {*names}
     what = f"{factor:.2f} times their gradient" if is_uniform else "a wrong gradient"
@@ -170,9 +173,9 @@ def explain(layout: Layout, step: int, comparison: Comparison) -> tuple[Finding 
         rows.append(Evidence("right", text.names(others)))
     return Finding(
         kind="wrong-gradient",
-        summary=f"{len(names)} of {total} parameters get {what}, in step {step + 1} "
+        summary=f"{len(names)} of {total} parameters get {what}, in step {step} "
         f"({describe_ranks(ranks)})",
-        step=step + 1,
+        step=step,
         ranks=(*ranks,),
         parameters=(*names,),
         factor=None if factor is None else Signed(factor),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fakepg._check.judge.blame import CLIP_ADVICE
 from fakepg._check.judge.layout import Layout
-from fakepg._check.seen import Clip
+from fakepg._check.trace import Clip
 from fakepg._model import Evidence, Finding, describe_ranks, text
 from fakepg._model.schema import Signed
 
@@ -13,22 +13,22 @@ from fakepg._model.schema import Signed
 def judge(layout: Layout) -> list[Finding]:
     """The first such, since all that follows it is off."""
     found = [each for each in _matched(layout) if _differ(each)]
-    return [_finding(layout, min(found, key=_step))] if found else []
+    return [_finding(layout, min(found, key=_update))] if found else []
 
 
 def _matched(layout: Layout) -> Iterator[dict[int, Clip]]:
     """By rank, the clips that belong together. Ranks that clip unequally often have none."""
     for ranks in layout.models(by_parameters=True):
         for verb in ("clipped", "unscaled"):
-            by_rank = {r: [c for c in layout.seens[r].clips if c.verb == verb] for r in ranks}
+            by_rank = {r: [c for c in layout.traces[r].clips if c.verb == verb] for r in ranks}
             by_rank = {rank: clips for rank, clips in by_rank.items() if clips}
             if len({*map(len, by_rank.values())}) == 1:
                 for clips in zip(*by_rank.values(), strict=True):
                     yield dict(zip(by_rank, clips, strict=True))
 
 
-def _step(clips: dict[int, Clip]) -> int:
-    return max(each.step for each in clips.values())
+def _update(clips: dict[int, Clip]) -> int:
+    return max(each.update for each in clips.values())
 
 
 def _differ(clips: dict[int, Clip]) -> bool:
@@ -42,14 +42,15 @@ def _finding(layout: Layout, clips: dict[int, Clip]) -> Finding:
     factors = {rank: each.scaling.factor for rank, each in clips.items()}
     low, high = (choose(factors, key=factors.__getitem__) for choose in (min, max))
     shown = f"{factors[low]:.3g} on rank {low}, and {factors[high]:.3g} on rank {high}"
-    pieces = (each for rank in clips for each in layout.seens[rank].pieces.items())
+    pieces = (each for rank in clips for each in layout.traces[rank].pieces.items())
     names = [*dict.fromkeys(key.name for key, piece in pieces if piece.is_updated)]
+    step = layout.step_of(_update(clips))
     verb, stack = clips[low].verb, clips[low].scaling.stack
     return Finding(
         kind="wrong-gradient",
-        summary=f"the shards of one model are {verb} by different factors, in step {_step(clips)} "
+        summary=f"the shards of one model are {verb} by different factors, in step {step} "
         f"({describe_ranks([*clips])})",
-        step=_step(clips),
+        step=step,
         ranks=(*clips,),
         parameters=(*names,),
         factor=Signed(factors[high] / factors[low]),

@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -12,18 +12,20 @@ from fakepg._check import sketches
 from fakepg._check.judge import blame
 from fakepg._check.judge.blame import Comparison, Fit
 from fakepg._check.judge.layout import Layout, joined
-from fakepg._check.seen import Array, Boundary, Key, Sample, Swept
+from fakepg._check.trace import Array, Boundary, Key, Sample, Swept
 from fakepg._model.precision import NOISE, tolerance
 
 TOO_SMALL = "it is no larger than its rounding"
+ZERO = "it is zero but for rounding, as that of a bias before a norm is"
 _NOISE_MARGIN = 8
 
 
 @np.errstate(all="ignore")
 def compare(
     layout: Layout,
-    step: int,
+    update: int,
     sweeps: list[dict[int, Swept]],
+    may_drift: Collection[str],
     noise: Mapping[tuple[int, Key], float] | None = None,
 ) -> list[Comparison]:
     """One for each set of ranks that trains a model together. The sweeps add up."""
@@ -38,15 +40,16 @@ def compare(
         n: b for s in sweeps[-1].values() for n, b in s.boundaries.items()
     }
     doubts = [*dict.fromkeys(d for swept in sweeps for s in swept.values() for d in s.doubts)]
-    close = tolerance(dtype for seen in layout.seens.values() for dtype in seen.dtypes)
+    close = tolerance(dtype for trace in layout.traces.values() for dtype in trace.dtypes)
 
     samples = {
         (rank, key): sample
         for rank in sweeps[0]
-        for key, sample in layout.seens[rank].steps[step].samples.items()
+        for key, sample in layout.traces[rank].updates[update].samples.items()
         if sample.after is not None
     }
     fits, classes = [], [*_classes(layout, samples, close)]
+    counts = {(rank, r.key): len(r.ranks) for r in layout.replicas for rank in r.ranks}
     for members in classes:
         total = sum((true[each] for each in members if each in true), np.zeros(sketches.BUCKETS))
         rounding = sum((noise or {}).get(each, 0) for each in members)
@@ -59,7 +62,8 @@ def compare(
         for rank, key in members:
             found = np.mean(terms, axis=0) if terms else samples[rank, key].direction
             alone = true.get((rank, key)) if _may_be_shard(layout, rank, key) else None
-            fits.append(Fit(rank, key, found, total, bits, alone, rounding))
+            apart = counts.get((rank, key), 1) // len(members) if key.name in may_drift else 1
+            fits.append(Fit(rank, key, found, total, bits, alone, rounding, max(apart, 1)))
     links = [*layout.models(by_parameters=True), *([rank for rank, _ in each] for each in classes)]
     return [
         _sorted(
@@ -122,14 +126,25 @@ def _sorted(fits: list[Fit], close: float, into: Comparison) -> Comparison:
         return max(floor * math.sqrt(fit.key.size), _NOISE_MARGIN * fit.noise)
 
     large = [f for f in usable if sketches.length(f.true) > least(f)]
-    ratios = blame.ratios(large, into)
-    fitting = (each for each in ratios if all(_is_right(fit, each, close) for fit in large))
+    reduced = [fit for fit in large if fit.unreduced_over == 1]
+    ratios = blame.ratios(reduced, into) or blame.ratios(large, into)
+
+    def is_right(fit: Fit, ratio: float) -> bool:
+        """Beside gradients that are averaged, one that is not reduced is larger by a count."""
+        most = fit.unreduced_over if reduced else 1
+        counts = (count for count in range(1, most + 1) if not most % count)
+        return any(_is_right(fit, ratio * count, close) for count in counts)
+
+    # Parameters of one or two elements cannot show which are wrong, but can show that none is.
+    tried = ratios or [fit.multiple[0] for fit in large if fit.multiple[0] > 0]
+    fitting = (each for each in tried if all(is_right(fit, each) for fit in large))
     into.ratio = next(fitting, ratios[0] if ratios else 0)
     for fit in usable:
-        if _is_right(fit, into.ratio, close):
+        if is_right(fit, into.ratio):
             into.right.append(fit)
         elif into.ratio and fit.error(into.ratio, fit.true) <= into.ratio * least(fit):
-            into.undecided[fit.key.name] = TOO_SMALL
+            is_zero = sketches.length(fit.true) <= _NOISE_MARGIN * fit.noise
+            into.undecided[fit.key.name] = ZERO if is_zero else TOO_SMALL
         else:
             into.wrong.append(fit)
     return into

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fakepg._check import sketches
 from fakepg._check.judge.layout import Layout, Replicas
-from fakepg._check.seen import Load, Sample, Stack
+from fakepg._check.trace import RankLoad, Sample, Stack
 from fakepg._model import Evidence, Finding, describe_ranks, text
 from fakepg._model.precision import NOISE, tolerance
 
@@ -16,65 +16,65 @@ class _Cause(NamedTuple):
     """Parameters with the same cause share a finding."""
 
     name: str
-    step: int
+    update: int
     evidence: tuple[Evidence, ...] = ()
 
 
 @dataclass(frozen=True)
-class _Words:
+class _Explanation:
     because: str
     advice: str
     kind: str = "replica-drift"
 
 
 _CAUSES = {
-    "start": _Words(
+    "start": _Explanation(
         "they were never equal",
         "The ranks treat these as one parameter, and each made its own values. Seed all ranks "
         "alike before they build the model, or broadcast the parameters from one rank.",
     ),
-    "bypassed": _Words(
+    "bypassed": _Explanation(
         "their gradients were never reduced",
         "DistributedDataParallel averages gradients only after a forward pass through the wrapper, "
         "outside `no_sync`. Call the wrapper, and not its `.module`.",
     ),
-    "unreduced": _Words(
+    "unreduced": _Explanation(
         "their gradients were never reduced",
         "Each rank updates its copy with its own gradient. All-reduce these gradients before the "
         "step. If a tensor-parallel layer follows them, its input needs an all-reduce in backward.",
     ),
-    "reduced apart": _Words(
+    "reduced apart": _Explanation(
         "their gradients still differ after they are reduced",
         "Check that the call's group has all of these ranks, that it is waited for, and that "
         "nothing adds to the gradients after it.",
     ),
-    "scaled apart": _Words(
+    "scaled apart": _Explanation(
         "their gradients are scaled by different factors",
         "Scale, clip or unscale by a factor that is the same on all ranks.",
     ),
-    "no gradient": _Words(
+    "no gradient": _Explanation(
         "some ranks have no gradient for them",
         "An optimizer skips a parameter whose gradient is None. Give every rank the reduced "
         "gradient, also where its own batch did not use the parameter.",
     ),
-    "settings": _Words(
+    "settings": _Explanation(
         "their optimizers have different settings",
         "Give every replica the same settings, and step the scheduler on every rank.",
     ),
-    "state": _Words(
+    "state": _Explanation(
         "their optimizers' state differs",
         "Every replica must take the same steps, and restore the same state.",
     ),
-    "outside": _Words(
+    "outside": _Explanation(
         "they were changed outside the optimizer, on some ranks only",
         "Make the same change on every rank. If ranks update parts of the model, each must then "
         "get the others' parts.",
     ),
-    "update": _Words(
+    "update": _Explanation(
         "equal gradients gave different updates",
         "Check that the optimizer draws no random numbers that differ between ranks.",
     ),
-    "load": _Words(
+    "load": _Explanation(
         "a load left them unequal",
         "Load the same checkpoint on every rank, the optimizer's state too, or broadcast it.",
         kind="lost-state",
@@ -89,16 +89,16 @@ _NOTES = {
 }
 
 
-def judge(layout: Layout, clipped: Collection[int]) -> tuple[list[Finding], list[str]]:
+def judge(layout: Layout, clipped: Collection[int | None]) -> tuple[list[Finding], list[str]]:
     """`clipped` has the steps in which a clip differed between ranks, which has its own finding."""
     found: dict[tuple[str, tuple[Evidence, ...]], list[tuple[_Cause, Replicas]]] = {}
     shared = [each for each in layout.replicas if len(each.ranks) > 1]
     causes = [(cause, each) for each in shared if (cause := _cause(layout, each))]
-    for cause, replicas in sorted(causes, key=lambda each: each[0].step):
-        if cause.name != "scaled apart" or cause.step not in clipped:
+    for cause, replicas in sorted(causes, key=lambda each: each[0].update):
+        if cause.name != "scaled apart" or layout.step_of(cause.update) not in clipped:
             found.setdefault((cause.name, cause.evidence), []).append((cause, replicas))
     is_local = sum(cause.name in _UNREDUCED for cause, _ in causes) == len(shared)
-    is_undecided = is_local and any(seen.is_cut_short for seen in layout.seens.values())
+    is_undecided = is_local and any(trace.is_cut_short for trace in layout.traces.values())
     findings, notes = [], []
     for (name, _), members in found.items():
         names = [*dict.fromkeys(each.key.name for _, each in members)]
@@ -120,17 +120,16 @@ def _finding(layout: Layout, cause: _Cause, members: list[Replicas], names: list
         lines.append(Evidence("used at", stack=(*inside,) or route.used_at))
     if cause.name == "start":
         lines += [Evidence("made at", stack=piece.made_at)] * bool(piece.made_at)
-        seeds = {layout.seens[each].seeds.get("torch") for each in members[0].ranks}
-        if len(seeds) > 1 and (seed := layout.seens[rank].seeds.get("torch")):
+        seeds = {layout.traces[each].seeds.get("torch") for each in members[0].ranks}
+        if len(seeds) > 1 and (seed := layout.traces[rank].seeds.get("torch")):
             lines.append(Evidence("seeds differ", stack=seed[1]))
-    steps = layout.seens[rank].steps
-    lines.append(Evidence("stepped at", stack=steps[min(cause.step, len(steps)) - 1].stack))
-    count = text.counted(len(names), "parameter")
+    updates = layout.traces[rank].updates
+    lines.append(Evidence("stepped at", stack=updates[min(cause.update, len(updates)) - 1].stack))
+    count, step = text.counted(len(names), "parameter"), layout.step_of(cause.update)
     return Finding(
         kind=words.kind,
-        summary=f"{describe_ranks(ranks)} disagree on {count} from step {cause.step}: "
-        f"{words.because}",
-        step=cause.step,
+        summary=f"{describe_ranks(ranks)} disagree on {count} from step {step}: {words.because}",
+        step=step,
         ranks=(*ranks,),
         parameters=(*names,),
         evidence=(Evidence("parameters", text.names(names)), *lines),
@@ -139,11 +138,15 @@ def _finding(layout: Layout, cause: _Cause, members: list[Replicas], names: list
 
 
 def _history(layout: Layout, replicas: Replicas) -> Iterator[tuple[int, dict[int, Sample]]]:
-    seens = {rank: layout.seens[rank] for rank in replicas.ranks}
-    for index in range(max(len(each.steps) for each in seens.values())):
-        steps = {rank: seen.steps[index] for rank, seen in seens.items() if index < len(seen.steps)}
+    traces = {rank: layout.traces[rank] for rank in replicas.ranks}
+    for index in range(max(len(each.updates) for each in traces.values())):
+        updates = {
+            rank: trace.updates[index]
+            for rank, trace in traces.items()
+            if index < len(trace.updates)
+        }
         samples = {
-            r: s.samples[replicas.key] for r, s in steps.items() if replicas.key in s.samples
+            r: s.samples[replicas.key] for r, s in updates.items() if replicas.key in s.samples
         }
         if len(samples) > 1:
             yield index + 1, samples
@@ -155,41 +158,41 @@ def _differ(values: Collection[object]) -> bool:
 
 def _cause(layout: Layout, replicas: Replicas) -> _Cause | None:
     history, cause, key = [*_history(layout, replicas)], None, replicas.key
-    lasts = [layout.seens[rank].last.get(key) for rank in replicas.ranks]
+    lasts = [layout.traces[rank].last.get(key) for rank in replicas.ranks]
     history += [(len(history) + 1, {})] * (None not in lasts and not _differ(lasts))
     has_healed = is_averaged = False
     earlier: dict[int, Sample] = {}
-    for step, samples in history:
-        loads = _loads(layout, replicas, step)
+    for update, samples in history:
+        loads = _loads(layout, replicas, update)
         is_resumed = any(load.is_from_file for each in loads.values() for load in each)
         if not _differ([each.before for each in samples.values()]):
             if cause and not is_resumed:
                 # A rank may update only its own share, and hand that to the others after the step.
-                has_healed |= cause.step < step - 1 or cause.name in _UNREDUCED
+                has_healed |= cause.update < update - 1 or cause.name in _UNREDUCED
                 cause = None
         elif not cause:
             loaded = _by_load(loads, "module", "checkpoint")
-            cause = _Cause("load" if loaded else "outside" if earlier else "start", step, loaded)
+            cause = _Cause("load" if loaded else "outside" if earlier else "start", update, loaded)
         elif not is_resumed:
             afters = ((earlier[r].after, s.before) for r, s in samples.items() if r in earlier)
             is_moved = any(after not in (None, before) for after, before in afters)
-            exchanged = layout.seens[min(samples)].steps[step - 1].most_exchanged
+            exchanged = layout.traces[min(samples)].updates[update - 1].most_exchanged
             is_averaged |= is_moved and exchanged >= key.size
         if not cause and _differ([each.after for each in samples.values()]):
-            cause = _of_update(layout, replicas, step, samples, loads)
+            cause = _of_update(layout, replicas, update, samples, loads)
         earlier = samples
     if has_healed:
         return _Cause("healed", 0)
     return _Cause("averaged", 0) if is_averaged and cause else cause
 
 
-def _loads(layout: Layout, replicas: Replicas, step: int) -> dict[int, list[Load]]:
+def _loads(layout: Layout, replicas: Replicas, update: int) -> dict[int, list[RankLoad]]:
     """By rank, those just before a step."""
-    found = {r: [e for e in layout.seens[r].loads if e.step == step] for r in replicas.ranks}
+    found = {r: [e for e in layout.traces[r].loads if e.update == update] for r in replicas.ranks}
     return {rank: loads for rank, loads in found.items() if loads}
 
 
-def _by_load(loads: dict[int, list[Load]], *kinds: str) -> tuple[Evidence, ...]:
+def _by_load(loads: dict[int, list[RankLoad]], *kinds: str) -> tuple[Evidence, ...]:
     lines: dict[Stack, dict[int, None]] = collections.defaultdict(dict)
     for rank, each in loads.items():
         for load in each:
@@ -201,37 +204,37 @@ def _by_load(loads: dict[int, list[Load]], *kinds: str) -> tuple[Evidence, ...]:
 def _of_update(
     layout: Layout,
     replicas: Replicas,
-    step: int,
+    update: int,
     samples: dict[int, Sample],
-    loads: dict[int, list[Load]],
+    loads: dict[int, list[RankLoad]],
 ) -> _Cause:
     samples = {rank: each for rank, each in samples.items() if each.after is not None}
     (rank, first), key = next(iter(samples.items())), replicas.key
     piece = layout.piece(rank, key)
     if len({each.gradient for each in samples.values()}) > 1 and first.share is None:
-        if name := _of_gradients(layout, replicas, step, samples):
-            traced = layout.seens[rank].traced
-            lineage = traced[min(step, len(traced)) - 1].lineages.get(key) if traced else None
+        if name := _of_gradients(layout, replicas, update, samples):
+            taped = layout.traces[rank].taped
+            lineage = taped[min(update, len(taped)) - 1].lineages.get(key) if taped else None
             calls = lineage.calls if lineage and name == "reduced apart" else ()
             lines = [Evidence(f'{op.kind} on "{op.group}"', stack=op.stack) for op in calls[:1]]
-            return _Cause(name, step, (*lines,))
+            return _Cause(name, update, (*lines,))
         if len({(each.settings, each.state) for each in samples.values()}) == 1:
-            return _Cause("rounding", step)
+            return _Cause("rounding", update)
     for other, sample in samples.items():
         for (name, ours), (_, theirs) in zip(first.settings, sample.settings, strict=False):
             if ours != theirs:
                 about = f"{ours} on rank {rank}, and {theirs} on rank {other}"
                 if loaded := _by_load(loads, "optimizer"):
-                    return _Cause("load", step, (Evidence(name, about), *loaded))
-                return _Cause("settings", step, (Evidence(name, about, piece.optimizer_made_at),))
+                    return _Cause("load", update, (Evidence(name, about), *loaded))
+                return _Cause("settings", update, (Evidence(name, about, piece.optimizer_made_at),))
     if _differ([each.state for each in samples.values()]):
         loaded = _by_load(loads, "optimizer", "checkpoint")
-        return _Cause("load" if loaded else "state", step, loaded)
-    return _Cause("update", step)
+        return _Cause("load" if loaded else "state", update, loaded)
+    return _Cause("update", update)
 
 
 def _of_gradients(
-    layout: Layout, replicas: Replicas, step: int, samples: dict[int, Sample]
+    layout: Layout, replicas: Replicas, update: int, samples: dict[int, Sample]
 ) -> str | None:
     """None if they differ only by rounding."""
     rank, key = min(samples), replicas.key
@@ -240,7 +243,7 @@ def _of_gradients(
         return "no gradient"
     first, everything = (
         max(directions, key=sketches.length),
-        layout.seens[rank].steps[step - 1].samples,
+        layout.traces[rank].updates[update - 1].samples,
     )
     sizes = (
         sketches.length(s.direction) / k.size**0.5
@@ -258,7 +261,7 @@ def _of_gradients(
         sketches.length(e) and sketches.fit(e, first)[1] <= close for e in directions
     ):
         return "scaled apart"
-    traced = layout.seens[rank].traced
-    if step <= len(traced) and layout.is_reduced(rank, key):
+    taped = layout.traces[rank].taped
+    if update <= len(taped) and layout.is_reduced(rank, key):
         return "reduced apart"
     return "bypassed" if layout.piece(rank, key).library == "DDP" else "unreduced"

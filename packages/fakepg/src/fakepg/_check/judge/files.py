@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fakepg._check.judge.layout import Seens
-from fakepg._check.seen import Access, Array, Arrives, Meeting
+from fakepg._check.judge.layout import Traces
+from fakepg._check.trace import Access, Array, Arrives, Meeting, Started
 from fakepg._model import Evidence, Finding, text
 
 _VERBS = {"read": "reads", "write": "writes", "update": "writes into", "rename": "renames onto"}
@@ -24,11 +24,11 @@ class _Use(NamedTuple):
     clock: Array
 
 
-def judge(seens: Seens) -> tuple[list[Finding], int]:
+def judge(traces: Traces) -> tuple[list[Finding], int]:
     """Also gives how many files were written."""
-    locks = {path for seen in seens.values() for path in seen.lock_files}
+    locks = {path for trace in traces.values() for path in trace.lock_files}
     accesses = {
-        (r, e) for r, seen in seens.items() for _, e in seen.events if isinstance(e, Access)
+        (r, e) for r, trace in traces.items() for _, e in trace.events if isinstance(e, Access)
     }
     written = {access.path for _, access in accesses if access.how != "read"} - locks
     users: dict[str, set[int]] = collections.defaultdict(set)
@@ -38,7 +38,7 @@ def judge(seens: Seens) -> tuple[list[Finding], int]:
                 users[path].add(rank)
     shared = {path for path, ranks in users.items() if len(ranks) > 1}
     races: dict[object, list[tuple[_Use, _Use]]] = collections.defaultdict(list)
-    for uses in _uses(seens, shared).values() if shared else ():
+    for uses in _uses(traces, shared).values() if shared else ():
         for writer, other in _unordered(uses):
             lines = {writer.access.stack[:1], other.access.stack[:1]}
             races[frozenset(lines)].append((writer, other))
@@ -52,12 +52,12 @@ def _with_folders(path: str) -> Iterator[str]:
         path = os.path.dirname(path)
 
 
-def _uses(seens: Seens, shared: set[str]) -> dict[str, list[_Use]]:
-    size = max(seens) + 1
-    clocks = {rank: np.zeros(size, np.int64) for rank in seens}
+def _uses(traces: Traces, shared: set[str]) -> dict[str, list[_Use]]:
+    size = max(traces) + 1
+    clocks = {rank: np.zeros(size, np.int64) for rank in traces}
     arrived: dict[Meeting, dict[int, Array]] = collections.defaultdict(dict)
     uses: dict[str, list[_Use]] = collections.defaultdict(list)
-    events = ((time, rank, event) for rank, seen in seens.items() for time, event in seen.events)
+    events = ((time, rank, event) for rank, trace in traces.items() for time, event in trace.events)
     for _, rank, event in sorted(events, key=lambda each: each[0]):
         if isinstance(event, Access):
             for path in shared.intersection(_with_folders(event.path)):
@@ -65,6 +65,9 @@ def _uses(seens: Seens, shared: set[str]) -> dict[str, list[_Use]]:
                 uses[path].append(_Use(rank, event, clocks[rank]))
         elif isinstance(event, Arrives):
             arrived[event.meeting][rank] = arrived[None][rank] = clocks[rank]
+        elif isinstance(event, Started):
+            parents = [clocks[r] for r, each in traces.items() if each.process in event.ancestors]
+            clocks[rank] = np.max([clocks[rank], *parents], axis=0)
         else:
             heard = arrived[event.meeting]
             sources = heard.keys() if event.ranks is None else heard.keys() & event.ranks

@@ -5,18 +5,19 @@ right if it is the same multiple of the true one as the others are.
 """
 
 import collections
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fakepg._check import sketches
 from fakepg._check.judge import blame, sweeping
 from fakepg._check.judge.blame import Comparison
-from fakepg._check.judge.comparing import TOO_SMALL, compare
+from fakepg._check.judge.comparing import TOO_SMALL, ZERO, compare
 from fakepg._check.judge.layout import Layout
-from fakepg._check.seen import Swept
-from fakepg._model import Finding, text
-from fakepg._world.inspection import InspectionError, Inspectors
+from fakepg._check.trace import Ask, Swept
+from fakepg._model import Config, Finding, describe_ranks, text
 
+MOST_UNCHECKED = 0.1
+"""The share of the trained parameters, by count, past which a job cannot pass."""
 _MOST_LOSSES_APART = 32
 _OTHER_SCALE = 0.7
 
@@ -30,45 +31,58 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
 
 
-def judge(layout: Layout, ask: Inspectors, drifting: Collection[str]) -> Verdict:
-    """`drifting` has the parameters that another finding has explained."""
-    verdict, seens = Verdict(), {r: s for r, s in layout.seens.items() if s.traced}
+def without(layout: Layout, missing: Sequence[int]) -> Verdict:
+    """The true gradient is that of all ranks' losses, so it cannot be had without some of them."""
+    why = f"it depends on {describe_ranks(missing)}"
+    return Verdict(reasons={parts[0][0].name: why for parts in layout.parameters.values()})
+
+
+def judge(
+    layout: Layout, ask: Ask, config: Config, explained: Collection[str], may_drift: Collection[str]
+) -> Verdict:
+    """Another finding has `explained` some parameters. The drift of others is waived."""
+    verdict, traces = Verdict(), {r: s for r, s in layout.traces.items() if s.taped}
     names = {parts[0][0].name for parts in layout.parameters.values()}
-    settled = {*drifting}
+    settled = {*explained}
     # Where optimizers update copies, or other ranks' parameters, only a later step shows how.
     pieces = [
         (key, layout.piece(rank, key)) for key, ranks in layout.holders.items() for rank in ranks
     ]
     is_direct = all(piece.is_updated or key.name not in names for key, piece in pieces)
     is_direct = is_direct and not any(key.is_master for key, _ in pieces)
-    for step in range(0 if is_direct else 1, layout.taped_steps):
+    for update in range(0 if is_direct else 1, layout.taped_updates):
         if names <= settled:
             break
-        if not any(seen.traced[step].losses for seen in seens.values()):
+        if not any(trace.taped[update].losses for trace in traces.values()):
             verdict.reasons |= dict.fromkeys(names - settled, "no backward pass starts from a loss")
             continue
         try:
-            comparisons = _best(layout, ask, step, verdict.notes)
-        except (sweeping.Stuck, InspectionError) as error:
-            why = str(error).strip().rpartition("\n")[2] or "a rank's tape is missing"
-            verdict.reasons |= dict.fromkeys(names - settled, f"the sweep failed: {why}")
+            comparisons = _best(layout, ask, update, may_drift, verdict.notes)
+        except sweeping.Stuck:
+            verdict.reasons |= dict.fromkeys(
+                names - settled, "the ranks' tapes do not fit together"
+            )
             break
         right, unsure = set[str](), set[str]()
         for each in comparisons:
             each.wrong = [fit for fit in each.wrong if fit.key.name not in settled]
-            finding, reason = blame.explain(layout, step, each) if each.wrong else (None, "")
+            finding, reason = blame.explain(layout, update, each) if each.wrong else (None, "")
             verdict.findings += filter(None, [finding])
             verdict.reasons |= {fit.key.name: reason for fit in each.wrong} | each.undecided
             right |= {fit.key.name for fit in each.right}
             unsure |= {fit.key.name for fit in each.wrong}
         verdict.right |= right - unsure
-        settled |= verdict.right | {n for n, why in verdict.reasons.items() if why == TOO_SMALL}
-        if verdict.findings:
+        settled |= verdict.right | {
+            n for n, why in verdict.reasons.items() if why in (TOO_SMALL, ZERO)
+        }
+        wrong = {name for each in verdict.findings for name in each.parameters}
+        settled |= wrong
+        if not all(config.waives("wrong-gradient", name) for name in wrong):
             break
-    blamed = {name for each in verdict.findings for name in each.parameters} | {*drifting}
+    blamed = {name for each in verdict.findings for name in each.parameters} | {*explained}
     verdict.right -= blamed
     unknown = "no step of it is on the tape"
-    if not is_direct and layout.taped_steps == 1:
+    if not is_direct and layout.taped_updates == 1:
         unknown = "it takes a second step to see how the optimizer's tensors reach the model"
     left = sorted(names - verdict.right - blamed)
     verdict.reasons = {n: verdict.reasons.get(n) or unknown for n in left}
@@ -76,25 +90,31 @@ def judge(layout: Layout, ask: Inspectors, drifting: Collection[str]) -> Verdict
     return verdict
 
 
-def _best(layout: Layout, ask: Inspectors, step: int, notes: list[str]) -> list[Comparison]:
+def _best(
+    layout: Layout, ask: Ask, update: int, may_drift: Collection[str], notes: list[str]
+) -> list[Comparison]:
     """Not every backward pass has to count: a script may warm up, or have a loss for each model."""
-    counts = {r: seen.traced[step].losses for r, seen in layout.seens.items() if seen.traced}
+    counts = {r: trace.taped[update].losses for r, trace in layout.traces.items() if trace.taped}
     every = dict.fromkeys(counts, slice(None))
-    best = compare(layout, step, [first := sweeping.sweep(ask, step, every)])
-    if not any(each.wrong for each in best):
+    best = compare(layout, update, [first := sweeping.sweep(ask, update, every)], may_drift)
+    small = {name for each in best for name, why in each.undecided.items() if why == TOO_SMALL}
+    if (
+        not any(each.wrong for each in best)
+        and len(small) <= MOST_UNCHECKED * len(layout.parameters) / 2
+    ):
         return best
     # The same sweep at another scale rounds otherwise, which shows how much of a gradient is noise.
-    again = sweeping.sweep(ask, step, every, scale=_OTHER_SCALE)
+    again = sweeping.sweep(ask, update, every, scale=_OTHER_SCALE)
     noise = {
         (rank, key): sketches.length(direction - again[rank].directions.get(key, 0) / _OTHER_SCALE)
         for rank, swept in first.items()
         for key, direction in swept.directions.items()
     }
-    best = compare(layout, step, [first], noise)
+    best = compare(layout, update, [first], may_drift, noise)
     if not any(each.wrong for each in best):
         return best
-    for sweeps, note in _other_losses(layout, ask, step, counts):
-        found = compare(layout, step, sweeps, noise)
+    for sweeps, note in _other_losses(layout, ask, update, counts):
+        found = compare(layout, update, sweeps, may_drift, noise)
         if not any(each.wrong for each in found) and any(each.right for each in found):
             notes += [note] * bool(note)
             return found
@@ -102,18 +122,19 @@ def _best(layout: Layout, ask: Inspectors, step: int, notes: list[str]) -> list[
 
 
 def _other_losses(
-    layout: Layout, ask: Inspectors, step: int, counts: Mapping[int, int]
+    layout: Layout, ask: Ask, update: int, counts: Mapping[int, int]
 ) -> Iterator[tuple[list[dict[int, Swept]], str]]:
     last = max((layout.stages[rank] for rank, count in counts.items() if count), default=0)
     if any(count and layout.stages[rank] < last for rank, count in counts.items()):
         # A stage may go on from a gradient that it receives by making a loss of it.
         losses = {rank: slice(None if layout.stages[rank] == last else 0) for rank in counts}
-        yield [sweeping.sweep(ask, step, losses)], ""
+        yield [sweeping.sweep(ask, update, losses)], ""
     sweeps, most = [], max(counts.values())
-    accumulated = max(layout.seens[rank].traced[step].accumulated for rank in counts)
+    accumulated = max(layout.traces[rank].taped[update].accumulated for rank in counts)
     for index in range(most if 1 < most <= _MOST_LOSSES_APART else 0):
-        sweeps.append(sweeping.sweep(ask, step, dict.fromkeys(counts, slice(index, index + 1))))
-        note = f"Whether step {step + 1} was meant to use only {{}} of its {most} backward passes."
+        sweeps.append(sweeping.sweep(ask, update, dict.fromkeys(counts, slice(index, index + 1))))
+        step = layout.step_of(update + 1)
+        note = f"Whether step {step} was meant to use only {{}} of its {most} backward passes."
         if len(sweeps) < most:
             yield sweeps, "" if len(sweeps) == accumulated else note.format(len(sweeps))
         if len(sweeps) > 1:

@@ -10,10 +10,10 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fakepg._check import sketches
-from fakepg._check.seen import Exchange, Key, Meeting, Piece, Route, Sample, Seen
+from fakepg._check.trace import Exchange, Key, Meeting, Piece, RankTrace, Route, Sample
 from fakepg._model import Op
 
-Seens = Mapping[int, Seen]
+Traces = Mapping[int, RankTrace]
 
 
 def joined(ranks: Iterable[int], links: Iterable[Iterable[int]]) -> list[tuple[int, ...]]:
@@ -37,40 +37,54 @@ class Replicas:
 
 
 class Layout:
-    def __init__(self, seens: Seens) -> None:
-        self.seens = seens
+    def __init__(self, traces: Traces) -> None:
+        self.traces = traces
         self.holders: dict[Key, list[int]] = collections.defaultdict(list)
         self.exchanges: dict[Meeting, dict[int, Exchange]] = collections.defaultdict(dict)
         self._firsts: dict[tuple[int, Key], Sample] = {}
-        for rank, seen in seens.items():
-            for step in reversed(seen.steps):
-                self._firsts |= {(rank, key): sample for key, sample in step.samples.items()}
-            for key, piece in seen.pieces.items():
+        for rank, trace in traces.items():
+            for update in reversed(trace.updates):
+                self._firsts |= {(rank, key): sample for key, sample in update.samples.items()}
+            for key, piece in trace.pieces.items():
                 # A stage may have built the whole model, and use only its own part.
                 if (rank, key) in self._firsts and (piece.is_updated or self.route(rank, key)):
                     self.holders[key].append(rank)
-            for traced in seen.traced:
-                for meeting, exchange in traced.exchanges.items():
+            for taped in trace.taped:
+                for meeting, exchange in taped.exchanges.items():
                     self.exchanges[meeting][rank] = exchange
         ops = [each.op for members in self.exchanges.values() for each in members.values()]
-        self.pipelines = joined(seens, (members_of(op) for op in ops if op.peer is not None))
+        self.pipelines = joined(traces, (members_of(op) for op in ops if op.peer is not None))
         self.stages = {rank: at for ranks in self.pipelines for at, rank in enumerate(ranks)}
-        self.taped_steps = min(
-            (sum(t.has_values for t in seen.traced) for seen in seens.values() if seen.steps),
+        self.taped_updates = min(
+            (sum(t.has_values for t in trace.taped) for trace in traces.values() if trace.updates),
             default=0,
         )
-        """How many steps have their values on every tape."""
+        """How many updates have their values on every tape."""
+        self._longest = max((trace.updates for trace in traces.values()), key=len, default=[])
+        self.steps = self._longest[-1].step if self._longest else 0
         self._keys = {(rank, key.name): key for rank, key in self._firsts if not key.is_master}
 
+    def step_of(self, update: int) -> int:
+        """The step of an update, or of the one that would follow the last. Both count from 1."""
+        return (
+            self._longest[update - 1].step if 0 < update <= len(self._longest) else self.steps + 1
+        )
+
+    def trained(self) -> set[str]:
+        """The parameters that have had a gradient at some update."""
+        updates = (update for trace in self.traces.values() for update in trace.updates)
+        samples = (pair for update in updates for pair in update.samples.items())
+        return {key.name for key, sample in samples if sample.gradient is not None}
+
     def piece(self, rank: int, key: Key) -> Piece:
-        return self.seens[rank].pieces[key]
+        return self.traces[rank].pieces[key]
 
     def route(self, rank: int, key: Key) -> Route | None:
-        return next((t.routes[key] for t in self.seens[rank].traced if key in t.routes), None)
+        return next((t.routes[key] for t in self.traces[rank].taped if key in t.routes), None)
 
     @functools.cached_property
     def replicas(self) -> list[Replicas]:
-        """Every piece is in one, which may have no other."""
+        """Groups the pieces into sets of replicas, possibly of one rank."""
         return [
             Replicas(key, ranks)
             for key, holders in self.holders.items()
@@ -105,14 +119,14 @@ class Layout:
             piece = self.piece(rank, key)
             if not piece.library and not key.is_master and not self._is_beside_a_shard(rank, key):
                 # Ranks that pass activations round a ring each have a loss, and are no stages.
-                has_loss = any(each.losses for each in self.seens[rank].traced)
+                has_loss = any(each.losses for each in self.traces[rank].taped)
                 found[
                     key, has_loss or self.stages[rank] + 2, self._firsts[rank, key].before
                 ].append(rank)
         return [
             key.name
             for (key, *_), ranks in found.items()
-            if len({self.seens[rank].last.get(key) for rank in ranks}) > 1
+            if len({self.traces[rank].last.get(key) for rank in ranks}) > 1
         ]
 
     def models(self, *, by_parameters: bool) -> list[tuple[int, ...]]:
@@ -124,7 +138,7 @@ class Layout:
             if by_parameters or (self.is_activation(meeting) and not self.is_symmetric(meeting))
             for each in members.values()
         )
-        return joined(self.seens, links)
+        return joined(self.traces, links)
 
     def is_activation(self, meeting: Meeting) -> bool:
         return any(each.is_activation for each in self.exchanges[meeting].values())
@@ -135,16 +149,16 @@ class Layout:
         return len(digests) == 1 and None not in digests
 
     def is_reduced(self, rank: int, key: Key) -> bool:
-        lineages = (traced.lineages.get(key) for traced in self.seens[rank].traced)
+        lineages = (taped.lineages.get(key) for taped in self.traces[rank].taped)
         return any(each and any(op.group.size > 1 for op in each.calls) for each in lineages)
 
     def _links(self, key: Key, holders: Sequence[int]) -> Iterator[Iterable[int]]:
         alike: dict[Hashable, list[int]] = collections.defaultdict(list)
         for rank in holders:
-            piece, steps = self.piece(rank, key), self.seens[rank].steps
+            piece, updates = self.piece(rank, key), self.traces[rank].updates
             yield from [piece.replicas] * (len(piece.replicas) > 1 and rank == min(piece.replicas))
-            samples = [step.samples[key] for step in steps if key in step.samples]
-            last = self.seens[rank].last.get(key, samples[-1].after)
+            samples = [update.samples[key] for update in updates if key in update.samples]
+            last = self.traces[rank].last.get(key, samples[-1].after)
             alike["always", piece.shard, last, tuple(s.before for s in samples)].append(rank)
             moved = next(
                 (s for s in samples if s.direction is not None and sketches.length(s.direction)),
@@ -152,7 +166,7 @@ class Layout:
             )
             if moved and self.is_reduced(rank, key):
                 alike["gradient", piece.shard, moved.gradient].append(rank)
-            if self.seens[rank].traced and not (piece.is_constant and key.is_master):
+            if self.traces[rank].taped and not (piece.is_constant and key.is_master):
                 # Ones or zeros follow the rest of the rank's model, unless seen to be shared.
                 follows = piece.is_constant and not self._is_shared_constant(rank, key)
                 model = (self._tensor_groups[rank].index(rank), self._starts[rank])
@@ -163,7 +177,7 @@ class Layout:
     @functools.cached_property
     def _starts(self) -> dict[int, int]:
         """A digest of each rank's model."""
-        starts: dict[int, set[int]] = {rank: set() for rank in self.seens}
+        starts: dict[int, set[int]] = {rank: set() for rank in self.traces}
         for (rank, key), sample in self._firsts.items():
             if not (key.is_master or self.piece(rank, key).is_constant):
                 starts[rank].add(sample.before)
@@ -202,15 +216,15 @@ class Layout:
             for meeting, members in self.exchanges.items()
             if self.is_activation(meeting) and next(iter(members.values())).op.peer is None
         )
-        return {rank: ranks for ranks in joined(self.seens, links) for rank in ranks}
+        return {rank: ranks for ranks in joined(self.traces, links) for rank in ranks}
 
     def _is_beside_a_shard(self, rank: int, key: Key) -> bool:
         """Whether a weight that differs between ranks leads to it, with no call between them."""
         peers = self._peers(rank, key)
         return any(
             key.name in route.weights and not self._is_equal(other.name, rank, peers)
-            for traced in self.seens[rank].traced[:1]
-            for other, route in traced.routes.items()
+            for taped in self.traces[rank].taped[:1]
+            for other, route in taped.routes.items()
         )
 
     def _is_shared_constant(self, rank: int, key: Key) -> bool:

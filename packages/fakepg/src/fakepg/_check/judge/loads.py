@@ -2,8 +2,8 @@
 
 import collections
 
-from fakepg._check.judge.layout import Seens
-from fakepg._check.seen import Load, Stack
+from fakepg._check.judge.layout import Layout
+from fakepg._check.trace import RankLoad, Stack
 from fakepg._model import Evidence, Finding, describe_ranks, text
 
 _ADVICE = {
@@ -18,20 +18,21 @@ _ADVICE = {
 }
 
 
-def judge(seens: Seens) -> list[Finding]:
+def judge(layout: Layout) -> list[Finding]:
+    traces = layout.traces
     taken: dict[object, set[str]] = collections.defaultdict(set)
-    for seen in seens.values():
-        for load in seen.loads:
+    for trace in traces.values():
+        for load in trace.loads:
             taken[load.kind, load.checkpoint] |= load.taken
-    lost: dict[Stack, tuple[Load, dict[str, None], dict[int, None]]] = {}
-    for rank, seen in seens.items():
-        for index, load in enumerate(seen.loads):
+    lost: dict[Stack, tuple[RankLoad, dict[str, None], dict[int, None]]] = {}
+    for rank, trace in traces.items():
+        for index, load in enumerate(trace.loads):
             keys = [key for key in load.dropped if key not in taken[load.kind, load.checkpoint]]
             if load.kind == "module":  # A script may try again with other names.
                 later = {
                     k
-                    for each in seen.loads[index + 1 :]
-                    if each.step == load.step
+                    for each in trace.loads[index + 1 :]
+                    if each.update == load.update
                     for k in each.taken
                 }
                 keys = [] if later & {*load.lacking} else [*load.dropped]
@@ -42,9 +43,9 @@ def judge(seens: Seens) -> list[Finding]:
     return [
         Finding(
             kind="lost-state",
-            summary=f"a load before step {load.step} dropped {len(keys):,} of its checkpoint's "
-            f"entries ({describe_ranks([*ranks])})",
-            step=load.step,
+            summary=f"a load before step {layout.step_of(load.update)} dropped {len(keys):,} of "
+            f"its checkpoint's entries ({describe_ranks([*ranks])})",
+            step=layout.step_of(load.update),
             ranks=(*ranks,),
             parameters=(*keys,),
             evidence=(

@@ -4,24 +4,24 @@ import collections
 from collections.abc import Mapping
 
 from fakepg._check.rank.sweep import Message
-from fakepg._check.seen import Meeting, Swept
-from fakepg._world.inspection import Inspectors
+from fakepg._check.trace import Ask, Meeting, Swept
 
 
 class Stuck(Exception):
     """A rank has died, or the ranks' tapes do not fit together."""
 
 
-def sweep(
-    ask: Inspectors, step: int, losses: Mapping[int, slice], scale: float = 1
-) -> dict[int, Swept]:
+def sweep(ask: Ask, update: int, losses: Mapping[int, slice], scale: float = 1) -> dict[int, Swept]:
     """`losses` says for every rank which of the step's losses count, from its last one back."""
     expected: dict[int, collections.Counter[Meeting]] = {r: collections.Counter() for r in losses}
-    for promises in ask("promises", dict.fromkeys(losses, (step,))).values():
+    for promises in ask("promises", dict.fromkeys(losses, (update,))).values():
         for meeting, rank in promises:
             expected.get(rank, collections.Counter())[meeting] += 1
     size = max(losses) + 1
-    ask("begin_sweep", {r: (r, size, step, each, scale, expected[r]) for r, each in losses.items()})
+    ask(
+        "begin_sweep",
+        {r: (r, size, update, each, scale, expected[r]) for r, each in losses.items()},
+    )
     mail: dict[int, list[Message]] = {rank: [] for rank in losses}
     done: dict[int, Swept] = {}
     while mail:

@@ -1,7 +1,7 @@
 """replica-drift between the ends of a pipeline: an embedding, and the output layer tied to it."""
 
 from fakepg._check.judge.layout import Layout
-from fakepg._check.seen import Key
+from fakepg._check.trace import Key
 from fakepg._model import Evidence, Finding, describe_ranks
 
 
@@ -10,8 +10,9 @@ def judge(layout: Layout) -> list[Finding]:
     found = [each for ranks in layout.pipelines if (each := _untied(layout, ranks))]
     if not found:
         return []
-    step, ends = min(found, key=lambda each: each[0])
+    update, ends = min(found, key=lambda each: each[0])
     ranks = sorted({rank for _, each in found for rank, _ in each})
+    step = layout.step_of(update)
     routes = [(rank, key, layout.route(rank, key)) for rank, key in ends]
     return [
         Finding(
@@ -34,7 +35,7 @@ def _untied(layout: Layout, ranks: tuple[int, ...]) -> tuple[int, list[tuple[int
     tables: dict[int, tuple[int, Key]] = {}
     matrices: list[tuple[int, int, Key]] = []
     for rank in ranks if len(ranks) > 1 else ():
-        for first in layout.seens[rank].steps[:1]:
+        for first in layout.traces[rank].updates[:1]:
             for key, sample in first.samples.items():
                 if (route := layout.route(rank, key)) and not layout.piece(rank, key).is_constant:
                     if route.is_table:
@@ -44,9 +45,9 @@ def _untied(layout: Layout, ranks: tuple[int, ...]) -> tuple[int, list[tuple[int
     for start, rank, key in matrices:
         if start in tables and tables[start][0] != rank:
             ends = [tables[start], (rank, key)]
-            histories = ([s.samples.get(k) for s in layout.seens[r].steps] for r, k in ends)
-            for step, (a, b) in enumerate(zip(*histories, strict=False), start=1):
+            histories = ([s.samples.get(k) for s in layout.traces[r].updates] for r, k in ends)
+            for update, (a, b) in enumerate(zip(*histories, strict=False), start=1):
                 # A clip that scales the two ends apart has a finding of its own.
                 if a and b and a.after != b.after and not a.is_along(b, 1e-2):
-                    return step, ends
+                    return update, ends
     return None

@@ -6,7 +6,7 @@ import numpy as np
 
 from fakepg._check import sketches
 from fakepg._check.judge.layout import Layout
-from fakepg._check.seen import Array, Pending, Sample
+from fakepg._check.trace import Array, Pending, Sample
 from fakepg._model.precision import least_precise
 from fakepg._model.schema import Signed
 from fakepg._model.values import Sketch, Start, Step, Values
@@ -19,8 +19,12 @@ def of(layout: Layout) -> Values:
         size, weights = sum(key.size for key, _ in parts), _total([each.start for each in pieces])
         parameters[name] = Start(size, weights or (), all(each.is_constant for each in pieces))
     steps = []
-    for index in range(min((len(s.steps) for s in layout.seens.values() if s.steps), default=0)):
-        ours = {rank: seen.steps[index] for rank, seen in layout.seens.items() if seen.steps}
+    for index in range(
+        min((len(t.updates) for t in layout.traces.values() if t.updates), default=0)
+    ):
+        ours = {
+            rank: trace.updates[index] for rank, trace in layout.traces.items() if trace.updates
+        }
         gradients, changes = {}, {}
         for name, parts in named.items():
             samples = [
@@ -33,7 +37,7 @@ def of(layout: Layout) -> Values:
         loss = sum(losses) / len(losses) if losses else math.nan
         known = ({n: s for n, s in each.items() if s is not None} for each in (gradients, changes))
         steps.append(Step(Signed(loss) if abs(loss) < 1e100 else None, *known))
-    dtype = least_precise(each for seen in layout.seens.values() for each in seen.dtypes)
+    dtype = least_precise(each for trace in layout.traces.values() for each in trace.dtypes)
     return Values(dtype, parameters, (*steps,))
 
 

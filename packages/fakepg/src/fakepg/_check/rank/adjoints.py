@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fakepg._check.rank import reading
 from fakepg._check.rank.entries import Kernel, Memory, Operand, View
 from fakepg._check.rank.formulas import FORMULAS
 from fakepg._compat import dispatcher
+from fakepg._observe import reading
 
 
 class Unfollowable(Exception):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fakepg._backend.sites import Site
-from fakepg._check.seen import Meeting, Stack
+from fakepg._check.trace import Meeting, Stack
 from fakepg._model import Op
 
 # What a storage has been given.
@@ -168,10 +168,10 @@ class Loss:
 
 
 @dataclass(eq=False, slots=True)
-class Update:
+class WeightsWritten:
     """An optimizer has written these."""
 
     memories: set[Memory]
 
 
-Entry = Kernel | Unseen | Departure | Arrival | Function | Loss | Update
+Entry = Kernel | Unseen | Departure | Arrival | Function | Loss | WeightsWritten

@@ -12,19 +12,23 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, Literal
 
 from fakepg._backend import sites
-from fakepg._check.seen import Access
+from fakepg._check.trace import Access
 from fakepg._compat import linux, training
 from fakepg._compat.patching import Patch, applied
+from fakepg._observe.events import Subscriber
+from fakepg._observe.observer import Observer
 
 _NEVER_SHARED = ("/dev/", "/proc/", "/sys/")
 _CACHES = ("/__pycache__/", "/.cache/", "/.triton/", "/torchinductor_")
 _MOST_HASHED = 2**26
 
 
-class Files:
-    def __init__(self, log: Callable[[Access], None], lock_files: set[str]) -> None:
-        self._log, self._lock_files, self._process = log, lock_files, os.getpid()
-        self._is_on, self._here = False, threading.local()
+class Files(Subscriber):
+    def __init__(
+        self, log: Callable[[Access], None], lock_files: set[str], observer: Observer
+    ) -> None:
+        self._log, self._lock_files, self._observer = log, lock_files, observer
+        self.is_on, self._here = False, threading.local()
         self._probed: set[str] = set()
         self._locks: dict[str, int | None] = {}
         """Those held, with their descriptors. A file that is made exclusively is one too."""
@@ -39,28 +43,20 @@ class Files:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        hidden, told = (
-            "It opens its file in compiled code",
-            "It tells a cache or a poll from a race",
-        )
-        archive = functools.partial(self._noting, "write", 1, "name")
-        saver = functools.partial(self._noting, "write", 1, "filename")
+        hidden, told = "It opens its file in Rust", "It tells a cache or a poll from a race"
         patches = [
             Patch("builtins io", "open", self._keeping_open_files, "A write lasts until the close"),
             Patch("os.path", "exists isfile", self._probing, told),
             Patch("pathlib:Path", "exists is_file", self._probing, told),
-            Patch(*training.OPEN_ARCHIVE, archive, hidden),
-            Patch(training.SAFETENSORS, "serialize_file", saver, hidden, is_lazy=True),
             Patch(training.SAFETENSORS, "safe_open", self._opener, hidden, is_lazy=True),
         ]
         sys.addaudithook(self._audit)
         with applied(patches):
-            self._is_on = True
-            try:
-                yield
-            finally:
-                self.poll()
-                self._is_on = False
+            self.is_on = True
+            yield
+
+    def saving(self, path: Any) -> None:
+        self._access(path, "write")
 
     def poll(self) -> None:
         """Call this before each call. A file that is still open may have been written since."""
@@ -75,7 +71,7 @@ class Files:
     def _access(
         self, given: Any, how: Literal["read", "write", "update", "rename"], contents: object = None
     ) -> Access | None:
-        if not isinstance(given, str | bytes | os.PathLike) or os.getpid() != self._process:
+        if not isinstance(given, str | bytes | os.PathLike) or not self.is_on:
             return None
         if getattr(self._here, "is_busy", False) or os.fsdecode(given).endswith((".py", ".pyc")):
             return None
@@ -94,8 +90,9 @@ class Files:
             self._here.is_busy = False
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if self._is_on and (handle := self._handlers.get(event)):
-            with contextlib.suppress(OSError, ValueError):  # The script's own call says why.
+        if self.is_on and (handle := self._handlers.get(event)):
+            # The script's own call says what is wrong with its file.
+            with self._observer.guarded(), contextlib.suppress(OSError, ValueError):
                 handle(*arguments)
 
     def _opened(self, path: Any, mode: object, flags: int) -> None:
@@ -134,9 +131,12 @@ class Files:
 
     def _is_locked(self) -> bool:
         """To close a file releases its lock too."""
-        return any(
-            each is None or linux.path_of(each) == path for path, each in self._locks.items()
-        )
+        for path, descriptor in [*self._locks.items()]:
+            with contextlib.suppress(OSError):
+                if descriptor is None or linux.path_of(descriptor) == path:
+                    return True
+            self._locks.pop(path, None)
+        return False
 
     def _keeping_open_files(self, real: Any) -> Any:
         @functools.wraps(real)
@@ -144,7 +144,9 @@ class Files:
             self._here.opened = None
             file = real(*args, **kwargs)
             if access := self._here.opened:
-                self._open.append((weakref.ref(file), access, os.fstat(file.fileno()).st_size))
+                with self._observer.guarded():
+                    size = os.fstat(file.fileno()).st_size
+                    self._open.append((weakref.ref(file), access, size))
             return file
 
         return _Unbound(open_)
@@ -152,24 +154,21 @@ class Files:
     def _probing(self, real: Any) -> Any:
         @functools.wraps(real)
         def probe(path: Any, *args: Any, **kwargs: Any) -> Any:
-            if isinstance(path, str | os.PathLike):
+            if self.is_on and isinstance(path, str | os.PathLike):
                 with contextlib.suppress(OSError, ValueError):
                     self._probed.add(os.path.realpath(path))
             return real(path, *args, **kwargs)
 
         return probe
 
-    def _noting(self, how: Literal["read", "write"], place: int, name: str, real: Any) -> Any:
-        @functools.wraps(real)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            self._access(args[place] if place < len(args) else kwargs.get(name), how)
-            return real(*args, **kwargs)
-
-        return call
-
     def _opener(self, real: Any) -> Any:
         """Libraries use `safe_open` as a type too, and it cannot be subclassed."""
-        open_ = self._noting("read", 0, "filename", real)
+
+        def open_(*args: Any, **kwargs: Any) -> Any:
+            with self._observer.guarded():
+                self._access(args[0] if args else kwargs.get("filename"), "read")
+            return real(*args, **kwargs)
+
         methods = {
             "__call__": lambda _, *args, **kwargs: open_(*args, **kwargs),
             "__instancecheck__": lambda _, value: isinstance(value, real),

@@ -1,118 +1,166 @@
 """Puts a rank's watchers together, and answers the supervisor's questions."""
 
 import contextlib
+import os
+import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
-from fakepg._backend.listeners import Call, Signature
-from fakepg._check.rank import habits, sweep, tracing
+from fakepg._backend.listeners import Call, Listener, Signature, listening
+from fakepg._check.rank import sources, sweep, tracing
 from fakepg._check.rank.files import Files
 from fakepg._check.rank.ordering import Ordering
 from fakepg._check.rank.sampling import Sampler
 from fakepg._check.rank.training import Training
-from fakepg._check.seen import Meeting, Seen, Step, Swept
-from fakepg._compat.patching import applied
+from fakepg._check.trace import Meeting, RankTrace, Started, Swept, UpdateSamples, describe_failure
+from fakepg._compat import linux
+from fakepg._compat.patching import apply
 from fakepg._device import switch
-from fakepg._model import Op
-from fakepg._world.inspection import Inspector
+from fakepg._model import Config, Op
+from fakepg._observe.events import Stop, Subscriber, Update
+from fakepg._observe.observer import Observer
 
 
-@dataclass(frozen=True)
-class Watch:
-    """What the ranks are to look at. Calling it makes a rank's inspector."""
+class Inspector(Listener, Subscriber):
+    """Watches one process. A failure here is noted in its trace, and the job goes on."""
 
-    checks: bool
-    values: bool
-    steps: int | None = None
-    tape_bytes: int = 0
-    """For the values on each rank's tape. Without them it still shows the layout."""
-
-    def __call__(self) -> Inspector:
-        return _Inspector(self)
-
-
-class _Inspector(Inspector):
-    def __init__(self, watch: Watch) -> None:
-        self._watch, self._seen = watch, (seen := Seen())
-        sampler = Sampler(seen, compares_ranks=watch.checks, keeps_values=watch.values)
-        self._training = Training(seen, sampler, watch.steps, watch.tape_bytes, self._on_step)
-        self._ordering = Ordering(seen.events)
-        self._files = Files(self._ordering.log, seen.lock_files)
+    def __init__(self, config: Config) -> None:
+        self._config, self._trace = config, (trace := RankTrace(os.getpid()))
+        self._observer = observer = Observer(has_values=True, on_failure=self._fail)
+        sampler = Sampler(trace, compares_ranks=config.checks, keeps_values=config.keeps_values)
+        self._training = Training(trace, sampler, observer, self._on_update)
+        self._ordering = Ordering(trace.events)
+        self._files = Files(self._ordering.log, trace.lock_files, observer)
         self._ops: dict[Signature, Op] = {}
-        self._most_exchanged = 0
+        self._stack, self._is_on = contextlib.ExitStack(), False
+        self._most_exchanged = self._room = 0
+        self._most_steps: int | None = None
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._training.watching())
-            noted = habits.Habits(self._seen, self._training)
-            stack.enter_context(applied(noted.patches(self._watch.checks)))
-            if self._watch.checks:
+    def start(self) -> None:
+        trace, observer, stack = self._trace, self._observer, self._stack
+        observer.subscribers = [self, self._training]
+        self._is_on = True
+        with observer.guarded():
+            self._share_memory(switch.USUAL_GPUS)
+            trace.events.append((time.monotonic_ns(), Started(linux.ancestors())))
+            if self._config.checks:
+                observer.subscribers += [lines := sources.SourceLines(trace, observer), self._files]
+                apply(lines.patches(), stack)
                 stack.enter_context(self._files.watching())
-            try:
-                yield
-            except SystemExit:
-                self._training.finish()
-                raise
-            self._training.finish()
+            stack.enter_context(observer.watching())
+            stack.enter_context(self._training.watching())
+            stack.enter_context(listening(self))
 
-    def _on_step(self, step: Step) -> None:
-        step.most_exchanged, self._most_exchanged = self._most_exchanged, 0
-        step.events = len(self._seen.events)
-        if self._watch.checks and self._training.is_taping:
-            step.generators = habits.generator_states()
+    def join(self, world_size: int) -> None:
+        """The process has become a rank."""
+        self._most_steps = self._config.steps
+        self._share_memory(world_size)
+
+    def _share_memory(self, ranks: int) -> None:
+        """The ranks' tapes have half of the free memory. With none, one still shows the layout."""
+        room = linux.available_memory() // (2 * ranks) if self._config.checks else 0
+        if self._training.tape.room >= 0:
+            self._training.tape.room += room - self._room
+        self._room = room
+
+    def finish(self, has_succeeded: bool) -> None:
+        """The job's code has ended."""
+        self._most_steps = None
+        with self._observer.guarded():
+            if has_succeeded and self._is_on:
+                self._training.finish()
+                self._files.poll()
+            self.stop()
+            self._stack.close()
+
+    def stop(self) -> None:
+        """Look at nothing more. Only the limit on steps still holds."""
+        self._is_on = self._files.is_on = False
+        self._observer.subscribers = [self]
+        self._training.stop()
+
+    def forget(self) -> None:
+        """This process is a fork of the one that was watched."""
+        self._most_steps = None
+        self.stop()
+
+    def _fail(self, error: Exception) -> None:
+        if self._is_on:
+            self._trace.failures.append(describe_failure(error))
+            self._trace.is_whole = False
+            self.stop()
+
+    def update_started(self, update: Update) -> None:
+        if self._most_steps is not None and update.step > self._most_steps:
+            self._trace.is_cut_short = True
+            raise Stop
+
+    def _on_update(self, samples: UpdateSamples) -> None:
+        samples.most_exchanged, self._most_exchanged = self._most_exchanged, 0
+        samples.events = len(self._trace.events)
+        if self._config.checks and self._training.is_taping:
+            samples.generators = sources.generator_states()
 
     def started(self, call: Call) -> None:
-        if (op := self._ops.get(call.signature)) is None:
-            op = self._ops[call.signature] = call.signature.op()
-        floats = [each for each in call.inputs or call.outputs if each.is_floating_point()]
-        if (count := sum(each.numel() for each in floats)) > 1:
-            self._seen.dtypes.update(op.dtypes)
-        if self._watch.checks or self._training.is_taping:
-            self._most_exchanged = max(self._most_exchanged, 0 if op.phase else count)
-            self._files.poll()
-            meeting = self._ordering.started(call, op)
-            self._training.guarded(lambda: self._training.tape.started(meeting, call, op))
+        if not self._is_on:
+            return
+        with self._observer.guarded():
+            if (op := self._ops.get(call.signature)) is None:
+                op = self._ops[call.signature] = call.signature.op()
+            floats = [each for each in call.inputs or call.outputs if each.is_floating_point()]
+            if (count := sum(each.numel() for each in floats)) > 1:
+                self._trace.dtypes.update(op.dtypes)
+            if self._config.checks or self._training.is_taping:
+                self._most_exchanged = max(self._most_exchanged, 0 if op.phase else count)
+                self._files.poll()
+                meeting = self._ordering.started(call, op)
+                self._training.guarded(lambda: self._training.tape.started(meeting, call, op))
 
     def completed(self, call: Call) -> None:
-        self._training.tape.completed(call.number)
-        self._ordering.ended(call.number)
+        with self._observer.guarded():
+            self._training.tape.completed(call.number)
+            self._ordering.ended(call.number)
 
     def waited(self, call: Call) -> None:
-        self._ordering.ended(call.number)
+        with self._observer.guarded():
+            self._ordering.ended(call.number)
 
-    def using_store(
-        self, method: str, keys: Sequence[str]
-    ) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def using_store(self, method: str, keys: Sequence[str]) -> Iterator[None]:
+        """Surrounds each use of a store, and `init_process_group`."""
         self._files.poll()
-        return self._ordering.using_store(method, keys)
+        with self._ordering.using_store(method, keys):
+            yield
 
-    def meeting(self, ranks: Sequence[int]) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def meeting(self, ranks: Sequence[int]) -> Iterator[None]:
+        """Surrounds the wait for the other members of a new group."""
         self._files.poll()
-        return self._ordering.meeting(ranks)
+        with self._ordering.meeting(ranks):
+            yield
 
     # The supervisor's questions, once the script has ended.
 
-    def seen(self) -> Seen:
-        tape = self._training.tape
-        self._seen.traced = [tracing.trace(tape, each) for each in self._training.windows]
+    def trace(self) -> RankTrace:
+        tape, trace = self._training.tape, self._trace
+        if trace.is_whole:
+            trace.taped = [tracing.trace(tape, each) for each in self._training.windows]
         talkers = {(f.file, f.function) for op in self._ops.values() for f in op.stack[:1]}
-        self._seen.hooks = [stack for name, stack in tape.hooks.items() if name not in talkers]
-        return self._seen
+        trace.hooks = [stack for name, stack in tape.hooks.items() if name not in talkers]
+        return trace
 
-    def promises(self, step: int) -> list[tuple[Meeting, int]]:
-        return sweep.promises(self._training.tape, self._training.windows[step])
+    def promises(self, update: int) -> list[tuple[Meeting, int]]:
+        return sweep.promises(self._training.tape, self._training.windows[update])
 
     def begin_sweep(
         self,
         rank: int,
         size: int,
-        step: int,
+        update: int,
         losses: slice,
         scale: float,
         expected: Mapping[Meeting, int],
     ) -> None:
-        tape, window = self._training.tape, self._training.windows[step]
+        tape, window = self._training.tape, self._training.windows[update]
         switch.end_job()
         self._sweep = sweep.Sweep(tape, rank, size)
         chosen = sweep.losses_in(tape, window)[::-1][losses]

@@ -7,16 +7,20 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fakepg._check.rank import reading
-from fakepg._check.rank.tape import Tape, is_describable
+from fakepg._check.rank.tape import Tape
 from fakepg._compat import dispatcher, internals, training
 from fakepg._model.op import dtype_name
+from fakepg._observe import reading
+from fakepg._observe.reading import is_describable
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "_grouped_mm")
 
 
 class Watcher(Protocol):
     dtypes: set[str]
+
+    def around(self, work: Callable[[], Any], watch: Callable[[Callable[..., Any]], Any]) -> Any:
+        """Do the job's `work` once, inside `watch`, and keep that one's errors out of the job."""
 
     def taping(self, tensors: list[Tensor]) -> Tape | None:
         """The tape for a kernel of these tensors, if it is to be on one."""
@@ -64,24 +68,27 @@ class Mode(dispatcher.TorchDispatchMode):
         if self._is_subclass_next:
             self._is_subclass_next = False
             return NotImplemented
-        run = functools.partial(func, *args, **(kwargs := kwargs or {}))
+        work = functools.partial(func, *args, **(kwargs := kwargs or {}))
         with dispatcher.no_function_modes():
             if not self.is_on or dispatcher.is_faking():
-                return run()
-            tensors = reading.tensors_in((args, kwargs))
-            if dispatcher.is_higher_order(func):
-                is_forward = internals.graph_task_id() == -1 and self._watcher.taping(tensors)
-                if is_forward and (dense := training.dense_form(func)):
-                    with dispatcher.entered(self):
-                        return dense(*args, **kwargs)
-                return self._unseen(func.name(), tensors, run())
-            kind = _kind_of(func)
-            if kind.name in _PRODUCTS:
-                self._watcher.dtypes.add(dtype_name(tensors[-1].dtype))
-            places = (args[at] if at < len(args) else kwargs.get(name) for at, name in kind.writes)
-            written = [] if kind.is_inert else reading.tensors_in([*places])
-            taped = functools.partial(self._taped, func, kind, args, kwargs, tensors, written)
-            return self._watcher.writing(written, taped) if written else taped()
+                return work()
+            return self._watcher.around(work, functools.partial(self._watch, func, args, kwargs))
+
+    def _watch(self, func: Any, args: Any, kwargs: Any, run: Callable[..., Any]) -> Any:
+        tensors = reading.tensors_in((args, kwargs))
+        if dispatcher.is_higher_order(func):
+            is_forward = internals.graph_task_id() == -1 and self._watcher.taping(tensors)
+            if is_forward and (dense := training.dense_form(func)):
+                with dispatcher.entered(self):
+                    return run(lambda: dense(*args, **kwargs))
+            return self._unseen(func.name(), tensors, run())
+        kind = _kind_of(func)
+        if kind.name in _PRODUCTS:
+            self._watcher.dtypes.add(dtype_name(tensors[-1].dtype))
+        places = (args[at] if at < len(args) else kwargs.get(name) for at, name in kind.writes)
+        written = [] if kind.is_inert else reading.tensors_in([*places])
+        taped = functools.partial(self._taped, func, kind, args, kwargs, tensors, written, run)
+        return self._watcher.writing(written, taped) if written else taped()
 
     def _unseen(self, name: str, tensors: list[Tensor], result: Any) -> Any:
         if tape := self._watcher.taping(tensors):
@@ -89,27 +96,34 @@ class Mode(dispatcher.TorchDispatchMode):
         return result
 
     def _taped(
-        self, func: Any, kind: _Kind, args: Any, kwargs: Any, tensors: Any, written: list[Tensor]
+        self,
+        func: Any,
+        kind: _Kind,
+        args: Any,
+        kwargs: Any,
+        tensors: Any,
+        written: list[Tensor],
+        run: Callable[..., Any],
     ) -> Any:
         if not (tape := self._watcher.taping(tensors)):
-            return func(*args, **kwargs)
+            return run()
         if any(dispatcher.has_own_dispatch(type(each)) for each in tensors):
             with tape.region(tensors, is_subclass=True), dispatcher.entered(self):
                 self._is_subclass_next = True
-                return func(*args, **kwargs)
+                return run()
         if not all(map(is_describable, tensors)):
-            return self._unseen(kind.name, tensors, func(*args, **kwargs))
+            return self._unseen(kind.name, tensors, run())
         if kind.is_inert:
             if kind.name == "detach" and torch.is_grad_enabled():
                 tape.detached(args[0])
-            return func(*args, **kwargs)
+            return run()
         if kind.is_compound and tensors:
             on_gpu = max(tensors, key=lambda each: each.is_cuda)
             with tape.region(tensors, is_subclass=True), dispatcher.entered(self):
-                return training.run_kernel_of(func, on_gpu, args, kwargs)
+                return run(lambda: training.run_kernel_of(func, on_gpu, args, kwargs))
         parts = _parts(func, kind, args, kwargs, written)
         ends = self._watcher.guarded(lambda: [tape.kernel(*each) for each in parts])
-        result = func(*args, **kwargs)
+        result = run()
         self._watcher.guarded(lambda: [finish(result) for finish in ends])
         return result
 

@@ -8,10 +8,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from fakepg._backend import listeners
 from fakepg._backend.groups import native_core
 from fakepg._check.rank.sweep import sources_of
-from fakepg._check.seen import Access, Arrives, Event, Hears, Meeting
+from fakepg._check.trace import Access, Arrives, Event, Hears, Meeting
 from fakepg._device import switch
 from fakepg._model import Op
-from fakepg._world.snapshot import INIT
+from fakepg._model.op import INIT
 
 
 class Ordering:

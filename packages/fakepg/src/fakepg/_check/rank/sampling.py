@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fakepg._check import sketches
-from fakepg._check.rank import naming, reading
-from fakepg._check.seen import Array, Key, Pending, Piece, Sample, Seen, Stack, Step
+from fakepg._check.trace import Array, Key, Pending, Piece, RankTrace, Sample, Stack, UpdateSamples
 from fakepg._compat import training
 from fakepg._model.op import dtype_name
+from fakepg._observe import names, reading
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ class Held:
 
 
 class Sampler:
-    def __init__(self, seen: Seen, *, compares_ranks: bool, keeps_values: bool) -> None:
+    def __init__(self, trace: RankTrace, *, compares_ranks: bool, keeps_values: bool) -> None:
         self.made_at = WeakIdKeyDictionary()
-        self._seen, self._compares_ranks, self._keeps_values = seen, compares_ranks, keeps_values
+        self._trace, self._compares_ranks, self._keeps_values = trace, compares_ranks, keeps_values
         self._parts: dict[int, tuple[Tensor, dict[Key, slice]]] = {}  # By the tensor's id.
         self._copies: dict[Key, weakref.ref[Tensor]] = {}
         self._starts: dict[Key, tuple[Array, Array]] = {}
@@ -50,7 +50,7 @@ class Sampler:
         self._parts = {at: parts for at, parts in self._parts.items() if at in holds}
         unnamed = [each for each in tensors if id(each) not in self._parts]
         self._parts |= {id(each): (each, {}) for each in unnamed}
-        for part in naming.parts_of(unnamed, tensors):
+        for part in names.parts_of(unnamed, tensors):
             values = reading.numbers(part.tensor)[part.elements]
             if not values.size:
                 continue
@@ -59,14 +59,14 @@ class Sampler:
                 self._parts[id(part.tensor)][1][key] = part.elements
             else:
                 self._copies[key] = weakref.ref(part.tensor)
-            if key in self._seen.pieces and self._seen.pieces[key].is_updated >= is_updated:
+            if key in self._trace.pieces and self._trace.pieces[key].is_updated >= is_updated:
                 continue  # The model has been built again, as it is to resume.
             start = None
             if self._keeps_values and is_updated:
                 self._starts[key] = (values.copy(), signs := sketches.signs_of(values))
                 start = sketches.sketch(values, signs)
-            self._seen.dtypes.add(dtype := dtype_name(part.tensor.dtype))
-            self._seen.pieces[key] = Piece(
+            self._trace.dtypes.add(dtype := dtype_name(part.tensor.dtype))
+            self._trace.pieces[key] = Piece(
                 dtype=dtype,
                 is_constant=bool(values.min() == values.max())
                 and (values.size > 1 or values[0] in (0, 1)),
@@ -79,11 +79,13 @@ class Sampler:
                 start=start,
             )
 
-    def before(self, step: Step, held: Sequence[Held]) -> None:
-        if not step.samples:
+    def before(self, update: UpdateSamples, held: Sequence[Held]) -> None:
+        if not update.samples:
             self._slopes.clear()
-        if self._compares_ranks and not step.samples:
-            step.samples |= {key: Sample(reading.digest(t)) for key, t in self.copies().items()}
+        if self._compares_ranks and not update.samples:
+            update.samples |= {
+                key: Sample(sketches.digest_of(t)) for key, t in self.copies().items()
+            }
         shown: dict[int, tuple[tuple[str, str], ...]] = {}
         for each in held:
             if not (pieces := self.pieces_of(each.tensor)):
@@ -97,11 +99,13 @@ class Sampler:
                 shown[id(each.settings)] = tuple(_settings(each.settings))
             state = 0
             for tensor in reading.tensors_in(each.state) if self._compares_ranks else ():
-                state = reading.digest(tensor, state)
+                state = sketches.digest_of(tensor, state)
             for key, elements in pieces.items():
-                if key in step.samples and step.samples[key].after is not None:
+                if key in update.samples and update.samples[key].after is not None:
                     continue  # A second optimizer has it too.
-                sample = step.samples[key] = Sample(sketches.digest(values[elements]), share=share)
+                sample = update.samples[key] = Sample(
+                    sketches.digest(values[elements]), share=share
+                )
                 sample.state, sample.settings = state, shown[id(each.settings)]
                 if slopes is None or slopes.size != values.size:
                     continue
@@ -116,23 +120,23 @@ class Sampler:
         signs = self._starts[key][1]
         return sketches.sketch(values, signs) if share is None else Pending(values, signs)
 
-    def after(self, step: Step, tensors: Sequence[Tensor]) -> None:
+    def after(self, update: UpdateSamples, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
             if pieces := self.pieces_of(tensor):
                 values = reading.numbers(tensor)
             for key, elements in pieces.items():
-                (sample := step.samples[key]).after = sketches.digest(values[elements])
+                (sample := update.samples[key]).after = sketches.digest(values[elements])
                 if (slope := self._slopes.get(key)) is not None:
                     change = np.subtract(values[elements], self._starts[key][0], dtype=np.float64)
                     change *= np.abs(slope) if sample.share is None else 1
                     sample.change_sketch = self._sketch(key, change, sample.share)
 
     def finish(self) -> None:
-        self._seen.last |= {key: reading.digest(t) for key, t in self.copies().items()}
+        self._trace.last |= {key: sketches.digest_of(t) for key, t in self.copies().items()}
         for tensor, pieces in self._parts.values():
             if pieces and _is_readable(tensor):
                 values = reading.numbers(tensor)
-                self._seen.last |= {k: sketches.digest(values[at]) for k, at in pieces.items()}
+                self._trace.last |= {k: sketches.digest(values[at]) for k, at in pieces.items()}
 
     def copies(self) -> dict[Key, Tensor]:
         """The model's parameters that no optimizer of this rank holds."""

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from fakepg._check import sketches
-from fakepg._check.rank import reading
 from fakepg._check.rank.adjoints import Adjoints, Unfollowable, pull_back
 from fakepg._check.rank.entries import (
     ACTIVE,
@@ -31,12 +30,13 @@ from fakepg._check.rank.entries import (
     Operand,
     Role,
     Unseen,
-    Update,
     View,
+    WeightsWritten,
 )
 from fakepg._check.rank.tape import Tape
-from fakepg._check.seen import Array, Boundary, Key, Meeting, Swept, at_line
+from fakepg._check.trace import Array, Boundary, Key, Meeting, Swept, at_line
 from fakepg._model import Op
+from fakepg._observe import reading
 
 _SLOTTED_OUTPUTS = ("all_gather", "gather", "all_to_all")
 _SLOTTED_INPUTS = ("reduce_scatter", "scatter", "all_to_all")
@@ -121,7 +121,7 @@ class Sweep:
         waiting: dict[Memory, dict[View, list[tuple[Key, slice]]]] = {}
         for key, (view, elements) in window.pieces.items():
             waiting.setdefault(view.memory, {}).setdefault(view, []).append((key, elements))
-        updates = (each for each in entries[: window.start] if isinstance(each, Update))
+        updates = (each for each in entries[: window.start] if isinstance(each, WeightsWritten))
         updated = {memory for each in updates for memory in each.memories}
 
         def collect(memories: Collection[Memory]) -> None:
@@ -155,7 +155,7 @@ class Sweep:
                 elif isinstance(entry, Loss) and entry in losses:
                     # The ranks' terms add up, and must not overflow where the script's did not.
                     self._adjoints.add(entry.view, entry.seed.double() * scale / self._world_size)
-                elif isinstance(entry, Update):
+                elif isinstance(entry, WeightsWritten):
                     collect(entry.memories)
                     for memory in entry.memories:
                         self._adjoints.drop(memory)

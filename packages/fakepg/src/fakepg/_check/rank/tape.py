@@ -17,7 +17,7 @@ from torch.autograd.graph import GradientEdge
 
 from fakepg._backend import sites
 from fakepg._backend.listeners import Call
-from fakepg._check.rank import reading
+from fakepg._check import sketches
 from fakepg._check.rank.entries import (
     ACTIVE,
     ATTACHED,
@@ -37,15 +37,21 @@ from fakepg._check.rank.entries import (
     Operand,
     Role,
     Unseen,
-    Update,
     View,
+    WeightsWritten,
 )
-from fakepg._check.seen import Meeting, Stack
+from fakepg._check.trace import Meeting, Stack
 from fakepg._compat import dispatcher, internals, training
 from fakepg._model import Op
+from fakepg._observe import reading
+from fakepg._observe.reading import is_describable
 
 MOST_ENTRIES = 500_000
 """At about a kibibyte each."""
+
+
+class TapeFull(Exception):
+    """A stated limit, and no failure."""
 
 
 class Tape:
@@ -82,7 +88,7 @@ class Tape:
             view.memory.writes.append((len(self.entries), view))
         self.entries.append(entry)
         if len(self.entries) > MOST_ENTRIES:
-            raise OverflowError(f"more than {MOST_ENTRIES:,} kernels ran before it")
+            raise TapeFull(f"more than {MOST_ENTRIES:,} kernels ran before it")
 
     def _copy(self, tensor: Tensor) -> Tensor | None:
         self.room -= training.plain(tensor).nbytes
@@ -316,7 +322,7 @@ class Tape:
         is_forward = not in_backward and (bool(self._regions) or not flags & GRADIENT)
         digest = None
         if is_activation and is_forward and op.kind not in ("send", "recv") and call.inputs:
-            digest = reading.digest(call.inputs[0])
+            digest = sketches.digest_of(call.inputs[0])
         is_attached = not self._regions and self._is_recorded(call.inputs)
         for view in outputs:
             view.memory.flags |= flags & GRADIENT | ACTIVE | RECEIVED
@@ -337,14 +343,7 @@ class Tape:
         for memory in memories:
             memory.flags, memory.saved = ACTIVE, {}
         self._scalars.clear()
-        self.entries.append(Update(memories))
-
-
-def is_describable(tensor: Tensor) -> bool:
-    local = training.plain(tensor)
-    is_plain = not dispatcher.has_own_dispatch(type(local)) and local.layout is torch.strided
-    is_plain = is_plain and not (local.is_meta or local.is_nested or local.is_quantized)
-    return is_plain and training.has_bytes(local)
+        self.entries.append(WeightsWritten(memories))
 
 
 def generator_state(device: torch.device) -> Tensor:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fakepg._check.rank import reading
+from fakepg._check import sketches
 from fakepg._check.rank.entries import (
     GRADIENT,
     MOVES,
@@ -18,7 +18,7 @@ from fakepg._check.rank.entries import (
 )
 from fakepg._check.rank.sweep import Window, losses_in
 from fakepg._check.rank.tape import Tape
-from fakepg._check.seen import (
+from fakepg._check.trace import (
     Contraction,
     Exchange,
     Lineage,
@@ -26,7 +26,7 @@ from fakepg._check.seen import (
     Route,
     Scaling,
     Stack,
-    Traced,
+    TapedUpdate,
 )
 from fakepg._model import Op
 
@@ -36,12 +36,12 @@ _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 """The place of the first factor."""
 
 
-def trace(tape: Tape, window: Window) -> Traced:
+def trace(tape: Tape, window: Window) -> TapedUpdate:
     walk = _Walk(tape, window)
     idle = {key for key, view in window.copies.items() if not view.memory.is_weight}
     views = {key: view for key, view in window.views().items() if key not in idle}
-    digest = functools.cache(reading.digest)  # A frozen weight is there at each use.
-    return Traced(
+    digest = functools.cache(sketches.digest_of)  # A frozen weight is there at each use.
+    return TapedUpdate(
         has_values=window.has_values,
         losses=len(losses := losses_in(tape, window)),
         accumulated=sum(each.accumulates for each in losses),

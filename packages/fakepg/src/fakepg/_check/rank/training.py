@@ -1,14 +1,11 @@
-"""Follows a rank's backward passes and steps, and keeps the tape of the first ones.
+"""Samples a rank's weights around each update, and keeps the tape of the first ones.
 
-A step is a run of updates with no backward pass between them, so several optimizers can share one.
 A script with no optimizer updates a parameter when it writes to it after backward.
 """
 
 import contextlib
 import functools
 import inspect
-import itertools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -19,124 +16,138 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.modules import module as modules
 from torch.optim import Optimizer
-from torch.optim import optimizer as optimizers
 
 from fakepg._backend import sites
-from fakepg._check.rank import reading
 from fakepg._check.rank.mode import Mode
 from fakepg._check.rank.sampling import Held, Sampler
 from fakepg._check.rank.sweep import Window
-from fakepg._check.rank.tape import Tape, is_describable
-from fakepg._check.seen import Seen, Stack, Step
+from fakepg._check.rank.tape import Tape, TapeFull
+from fakepg._check.trace import RankTrace, UpdateSamples, describe_failure
 from fakepg._compat import dispatcher, internals, training
 from fakepg._compat.patching import Patch, apply
-from fakepg._launch import Stop
 from fakepg._model import WorldError
+from fakepg._observe import reading
+from fakepg._observe.events import Subscriber, Update
+from fakepg._observe.observer import Observer
+from fakepg._observe.reading import is_describable
 
-TAPED_STEPS = 2
+_TAPED_UPDATES = 2
 """The second shows how an update reaches the model, where an optimizer has copies of its own."""
-_MOST_TAPED_STEPS = 6
+_MOST_TAPED_UPDATES = 6
 
 
-class Training:
+class Training(Subscriber):
     def __init__(
         self,
-        seen: Seen,
+        trace: RankTrace,
         sampler: Sampler,
-        most_steps: int | None,
-        tape_bytes: int,
-        on_step: Callable[[Step], None],
+        observer: Observer,
+        on_update: Callable[[UpdateSamples], None],
     ) -> None:
-        self.dtypes = seen.dtypes
-        self.tape = Tape(tape_bytes)
+        self.dtypes = trace.dtypes
+        self.tape = Tape(room=0)
         self.windows: list[Window] = []
         self.is_taping = True
-        self.loss_scale = 1.0
-        self._on_step = on_step
-        self._seen, self._sampler, self._most_steps = seen, sampler, most_steps
-        self._mode, self._beginning = Mode(self), contextlib.ExitStack()
-        self._optimizers = weakref.WeakKeyDictionary[Optimizer, Stack]()
+        self._trace, self._sampler, self._observer = trace, sampler, observer
+        self._on_update = on_update
+        self._mode, self._while_taping = Mode(self), contextlib.ExitStack()
         self._stepped = weakref.WeakSet[Optimizer]()
         self._leaves: dict[int, Tensor] = {}  # By id, while there is no optimizer.
-        self._depth = self._start = 0
-        self._updates: set[tuple[int, ...]] = set()  # Of this step.
-        self._updating: list[Tensor] | None = None
-        self._can_sample = True
-        self._has_begun = self._has_new_pass = False
+        self._start, self._loss_scale = 0, 1.0
+        self._can_sample, self._has_begun = True, False
         self._losses: dict[object, tuple[Tensor, float]] = {}
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        hidden = "The tape must see what runs"
-        os.register_at_fork(after_in_child=lambda: setattr(self._mode, "is_on", False))
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(optimizers.register_optimizer_step_pre_hook(self._before_step))
-            stack.enter_context(optimizers.register_optimizer_step_post_hook(self._after_step))
-            patches = [
-                Patch(*training.ENGINE, functools.partial(training.Engine, self._backward), hidden),
-                Patch("torch.optim:Optimizer", "__init__", self._noting_optimizers, hidden),
-            ]
-            apply(patches, stack)
-            early = stack.enter_context(self._beginning)
-            early.enter_context(modules.register_module_parameter_registration_hook(self._made))
-            patches = [
-                Patch(*training.STANCE, training.eager_stance, hidden, is_lazy=True),
-                Patch("torch:Tensor", "data", self._watching_assignments, hidden),
-                Patch("torch.autograd:Function", "apply", self._taping_functions, hidden),
-            ]
-            apply(patches, early)
-            early.enter_context(dispatcher.entered(self._mode))
+        hidden, stack = "The tape must see what runs", self._while_taping
+        stack.enter_context(modules.register_module_parameter_registration_hook(self._made))
+        patches = [
+            Patch(*training.STANCE, training.eager_stance, hidden, is_lazy=True),
+            Patch("torch:Tensor", "data", self._watching_assignments, hidden),
+            Patch("torch.autograd:Function", "apply", self._taping_functions, hidden),
+        ]
+        apply(patches, stack)
+        stack.enter_context(dispatcher.entered(self._mode))
+        try:
             yield
+        finally:
+            self.stop()
+            self._unhook()
+
+    def stop(self) -> None:
+        """Look at nothing more."""
+        self._mode.is_on = self.is_taping = self._can_sample = False
+        self._leaves.clear()
+
+    def _unhook(self) -> None:
+        if training.can_leave(self._mode):
+            self._while_taping.close()
 
     def finish(self) -> None:
         """Take a last look at the parameters."""
         # A script that has no optimizer and changes nothing still has gradients.
-        if (leaves := self._leaves.values()) and not self._seen.steps:
-            self._update([Held(leaf, {}, {}) for leaf in leaves])
-            self._updated()
+        if self._leaves and not self._trace.updates:
+            self._observer.start_update([*self._leaves.values()])
+            self._observer.end_update()
         self._sample(self._sampler.finish)
 
-    def skip_step(self) -> None:
-        """The passes since the last step have come to nothing, as after an overflow."""
-        self._losses, self._start = {}, len(self.tape.entries)
-
     def _made(self, module: object, name: str, parameter: Tensor | None) -> None:
-        if parameter is not None and parameter not in self._sampler.made_at:
-            self._sampler.made_at[parameter] = sites.current().stack
-
-    def _noting_optimizers(self, real: Any) -> Any:
-        @functools.wraps(real)
-        def __init__(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-            real(optimizer, *args, **kwargs)
-            self._optimizers[optimizer] = sites.current().stack
-            self._has_begun = True
-            self._leaves.clear()
-
-        return __init__
+        with self._observer.guarded():
+            if parameter is not None and parameter not in self._sampler.made_at:
+                self._sampler.made_at[parameter] = sites.current().stack
 
     def _taping_functions(self, _: object) -> Any:
         real = inspect.getattr_static(torch.autograd.Function, "apply")
 
         def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
             call = functools.partial(real.__get__(None, kind), *args, **kwargs)
-            with dispatcher.no_function_modes():
-                tensors = [each for each in args if isinstance(each, Tensor)]
-                is_traced = training.is_transforming() or dispatcher.is_faking()
-                tape = None if is_traced else self.taping(tensors)
-            return tape.function(kind, call, args) if tape else call()
+            return self.around(call, lambda run: self._taped_function(kind, run, args))
 
         return classmethod(apply)
 
+    def _taped_function(self, kind: type, run: Callable[[], Any], args: Any) -> Any:
+        with dispatcher.no_function_modes():
+            tensors = [each for each in args if isinstance(each, Tensor)]
+            is_traced = training.is_transforming() or dispatcher.is_faking()
+            tape = None if is_traced else self.taping(tensors)
+        return tape.function(kind, run, args) if tape else run()
+
     def _watching_assignments(self, real: Any) -> property:
         def assign(tensor: Tensor, value: Tensor) -> None:
-            self.writing([tensor], lambda: real.__set__(tensor, value))
+            self.around(lambda: real.__set__(tensor, value), lambda f: self.writing([tensor], f))
 
         return property(real.__get__, assign)
 
     # What the mode asks.
 
+    def around(self, work: Callable[[], Any], watch: Callable[[Callable[..., Any]], Any]) -> Any:
+        """Do the job's `work` once, inside `watch`. An error in `watch` stays out of the job.
+
+        `watch` is given a function that does the work, in another way if it is passed one.
+        """
+        results: list[Any] = []
+        errors: list[Exception] = []
+
+        def run(way: Callable[[], Any] = work) -> Any:
+            try:
+                results.append(way())
+            except Exception as error:
+                errors.append(error)
+                raise
+            return results[0]
+
+        with self._observer.guarded():
+            try:
+                return watch(run)
+            except Exception:
+                if not errors:
+                    raise
+        if errors:
+            raise errors.pop()
+        return results[0] if results else work()
+
     def taping(self, tensors: list[Tensor]) -> Tape | None:
-        if not self.is_taping or self._updating is not None or not self._mode.is_on:
+        if not self.is_taping or self._observer.update or not self._mode.is_on:
             return None
         if not self._has_begun:
             self._has_begun = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
@@ -150,7 +161,10 @@ class Training:
                 return work()
         except (WorldError, dist.DistError):  # A call of the script's has failed.
             raise
+        except TapeFull as error:
+            self._end_tape(str(error))
         except Exception as error:
+            self._trace.failures.append(describe_failure(error))
             self._end_tape(f"{type(error).__name__}: {error}")
         return None
 
@@ -163,14 +177,16 @@ class Training:
         except (WorldError, dist.DistError):
             raise
         except Exception as error:
-            step, why = max(len(self._seen.steps), 1), f"{type(error).__name__}: {error}"
-            self._seen.not_seen.append(f"Any parameter from step {step} on ({why}).")
+            step, why = max(self._observer.counter.steps, 1), f"{type(error).__name__}: {error}"
+            self._trace.not_checked.append(f"Any parameter from step {step} on ({why}).")
+            self._trace.failures.append(describe_failure(error))
             self._can_sample = self.is_taping = False
-            del self.windows[step - 1 :]
+            del self.windows[max(len(self._trace.updates), 1) - 1 :]
 
     def _end_tape(self, why: str) -> None:
         self.is_taping = False
-        self._seen.not_seen.append(f"The tape ends in step {len(self.windows) + 1}: {why}.")
+        step = self._observer.counter.steps + 1
+        self._trace.not_checked.append(f"The tape ends in step {step}: {why}.")
 
     def writing(self, written: list[Tensor], run: Callable[[], Any]) -> Any:
         if not self._leaves or internals.graph_task_id() != -1:
@@ -184,20 +200,20 @@ class Training:
                 for leaf in self._leaves.values()
                 if training.storage_of(training.plain(leaf)) in storages and leaf.grad is not None
             ]
-        if not leaves or self._updating is not None:
+        if not leaves or self._observer.update:
             return run()
-        self._update([Held(leaf, {}, {}) for leaf in leaves])
+        self._observer.start_update(leaves)
         try:
             return run()
         finally:
-            self._updated()
+            self._observer.end_update()
 
     # Backward passes.
 
-    def _backward(self, given: training.Pass) -> None:
-        outputs, seeds = [*map(self.tape.tensor_behind, given.tensors)], given.grad_tensors
-        if training.is_transforming() or dispatcher.is_faking() or self._updating is not None:
+    def backward_started(self, given: training.Pass) -> None:
+        if training.is_transforming():
             return
+        outputs, seeds = [*map(self.tape.tensor_behind, given.tensors)], given.grad_tensors
         with dispatcher.no_function_modes():
             pairs = [
                 (output, seed)
@@ -208,7 +224,6 @@ class Training:
                 return  # A graph is being traced.
             losses = [(o, s) for o, s in pairs if o.shape == s.shape and self._is_start(s)]
             if internals.graph_task_id() == -1:
-                self._has_new_pass = True
                 if self.is_taping and threading.current_thread() is not threading.main_thread():
                     self._end_tape("only the main thread is on it")
                 for loss, seed in losses:
@@ -216,7 +231,7 @@ class Training:
                     with training.unseen():  # Backward may start from one loss twice.
                         kept = training.plain(loss).detach()
                     self._losses[training.storage_of(kept), kept.storage_offset()] = (kept, value)
-                if not self._optimizers:
+                if not self._observer.optimizers:
                     self._find_leaves(outputs)
             self.guarded(lambda: self.tape.backward(losses, given))
 
@@ -243,86 +258,42 @@ class Training:
                 at: leaf for at, leaf in self._leaves.items() if training.is_parameter(leaf)
             }
 
-    # Steps.
+    # Updates.
 
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if self._depth:  # An optimizer may step others, or call its base class.
-            self._depth += 1
-            return None
-        if not callable(closure := kwargs.get("closure", args[1] if len(args) > 1 else None)):
-            self._step(optimizer)
-            self._depth = 1
-            return None
-        self._stop_if_done(is_new=True)
-        self._depth, calls = 1, itertools.count()
+    def optimizer_made(self, optimizer: Optimizer) -> None:
+        self._has_begun = True
+        self._leaves.clear()
 
-        def closed(*args: Any, **kwargs: Any) -> Any:
-            loss = closure(*args, **kwargs)
-            if not next(calls):
-                self._step(optimizer)
-            return loss
-
-        if "closure" in kwargs:
-            return args, kwargs | {"closure": closed}
-        return (args[0], closed, *args[2:]), kwargs
-
-    def _step(self, optimizer: Optimizer) -> None:
-        # GradScaler leaves it to a fused optimizer to unscale, and to skip a step that overflowed.
-        scale, overflowed = (getattr(optimizer, name, None) for name in ("grad_scale", "found_inf"))
-        if isinstance(overflowed, Tensor) and reading.numbers(overflowed).any():
-            return
-        scale = float(reading.numbers(scale)[0]) if isinstance(scale, Tensor) else 1.0
-        stack = self._optimizers.get(optimizer, ())
-        held = [
-            Held(tensor, optimizer.state.get(tensor, {}), group, scale, stack)
-            for group in optimizer.param_groups
-            for tensor in group["params"]
-            if _is_trained(tensor)
-        ]
-        with dispatcher.no_function_modes():
-            gradients = (each.tensor.grad for each in held if each.tensor.grad is not None)
-            if not (self._has_new_pass or any(reading.numbers(each).any() for each in gradients)):
-                return  # A step of zeros only makes the optimizer's state, as before a load.
-        # Gradients can also come with no pass that is seen, as from `torch.func.grad`.
-        update = (id(optimizer), *(id(each.tensor) for each in held[:1]))
-        self._has_new_pass |= bool(held) and update in self._updates
-        self._update(held)
-        self._updates.add(update)
-
-    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+    def optimizer_stepped(self, optimizer: Optimizer) -> None:
         self._stepped.add(optimizer)
-        self._depth = max(self._depth - 1, 0)
-        if not self._depth and self._updating is not None:
-            self._updated()
-            if not self.is_taping and training.can_leave(self._mode):
-                self._beginning.close()
 
-    def _stop_if_done(self, is_new: bool) -> None:
-        if is_new and len(self._seen.steps) == self._most_steps:
-            self._seen.is_cut_short = True
-            raise Stop
+    def unscaled(self, scale: float) -> None:
+        self._loss_scale = scale
 
-    def _update(self, held: list[Held]) -> None:
-        """An update of these tensors is next."""
-        steps = self._seen.steps
-        if is_new := self._has_new_pass or not steps:
-            self._stop_if_done(is_new)
-            steps.append(step := Step(sites.current().stack))
+    def update_skipped(self) -> None:
+        self._losses, self._start = {}, len(self.tape.entries)
+
+    def update_started(self, update: Update) -> None:
+        updates = self._trace.updates
+        if update.has_new_gradients:
+            updates.append(samples := UpdateSamples(update.step, sites.current().stack))
             if self._losses:
-                step.loss = sum(value for _, value in self._losses.values()) / self.loss_scale
-            self._has_new_pass, self._losses, self._updates = False, {}, set()
-            self._on_step(step)
+                samples.loss = sum(value for _, value in self._losses.values()) / self._loss_scale
+            self._losses = {}
+            self._on_update(samples)
 
         def sample() -> None:
             everything = [*self._leaves.values()]
-            everything += [t for o in self._optimizers for g in o.param_groups for t in g["params"]]
-            self._sampler.meet(held, [*filter(_is_trained, everything)])
-            self._sampler.before(steps[-1], held)
-            if self.is_taping or len(self.windows) == len(steps):
-                self._extend_window(held, is_new)
+            for optimizer in self._observer.optimizers:
+                everything += [t for group in optimizer.param_groups for t in group["params"]]
+            self._sampler.meet(held := _held_in(update), [*filter(_is_trained, everything)])
+            self._sampler.before(updates[-1], held)
+            trained = (each for each in update.tensors if each.grad is not None)
+            self._trace.unreadable |= {id(each) for each in trained if not is_describable(each)}
+            if self.is_taping or len(self.windows) == len(updates):
+                self._extend_window(held, update.has_new_gradients)
 
         self._sample(sample)
-        self._updating = [each.tensor for each in held]
 
     def _extend_window(self, held: list[Held], is_new: bool) -> None:
         tape, end = self.tape, len(self.tape.entries)
@@ -338,15 +309,28 @@ class Training:
                 if gradient is not None and is_describable(gradient):
                     window.gradients.setdefault(key, (tape.view(gradient), elements, end))
 
-    def _updated(self) -> None:
-        tensors, self._updating, count = self._updating or [], None, len(self._seen.steps)
-        self._sample(lambda: self._sampler.after(self._seen.steps[-1], tensors))
+    def update_ended(self, update: Update) -> None:
+        with dispatcher.no_function_modes():
+            tensors = [*filter(is_describable, update.tensors)]
+        self._sample(lambda: self._sampler.after(self._trace.updates[-1], tensors))
         self.guarded(lambda: self.tape.updated(tensors))
-        is_idle = any(each not in self._stepped for each in self._optimizers)
-        if count >= (_MOST_TAPED_STEPS if is_idle else TAPED_STEPS):
+        is_idle = any(each not in self._stepped for each in self._observer.optimizers)
+        if len(self._trace.updates) >= (_MOST_TAPED_UPDATES if is_idle else _TAPED_UPDATES):
             self.is_taping = False
+        if update.optimizer and not self.is_taping:  # Without one, only the mode sees an update.
+            self._unhook()
+
+
+def _held_in(update: Update) -> list[Held]:
+    tensors = [*filter(is_describable, update.tensors)]
+    if (optimizer := update.optimizer) is None:
+        return [Held(each, {}, {}) for each in tensors]
+    groups = {id(each): group for group in optimizer.param_groups for each in group["params"]}
+    return [
+        Held(t, optimizer.state.get(t, {}), groups[id(t)], update.scale, update.optimizer_made_at)
+        for t in tensors
+    ]
 
 
 def _is_trained(tensor: Tensor) -> bool:
-    with dispatcher.no_function_modes():
-        return (tensor.requires_grad or tensor.grad is not None) and is_describable(tensor)
+    return (tensor.requires_grad or tensor.grad is not None) and is_describable(tensor)

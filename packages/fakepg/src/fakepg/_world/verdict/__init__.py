@@ -2,16 +2,27 @@
 
 import dataclasses
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-from fakepg._launch.raised import Raised
-from fakepg._model import DeadlockError, DesertionError, MismatchError, Op, WorldError, text
-from fakepg._world.snapshot import NEW_GROUP, Pending
+from fakepg._model import (
+    DeadlockError,
+    DesertionError,
+    Evidence,
+    Finding,
+    MismatchError,
+    Op,
+    WorldError,
+    text,
+)
+from fakepg._rank.raised import Raised
+from fakepg._rank.snapshot import NEW_GROUP, Pending, Stack
 from fakepg._world.verdict import advice, fields, layout, libraries, parting, wrappers
 from fakepg._world.verdict.parting import Parting
 from fakepg._world.verdict.rank_view import RankView
 
 Views = Sequence[RankView]
+Part = str | Sequence[str] | None
+Verdict = TypeVar("Verdict", bound=WorldError)
 
 
 def decide(views: Views, at_rest: bool) -> WorldError | None:
@@ -62,9 +73,9 @@ def mismatch(views: Views) -> MismatchError | None:
         closings = [libraries.about_mismatch(maker, field)] * len(closings)
     if {op.phase for op in ops.values()} == {"backward", None} and not cause:
         closings.append(advice.UNEVEN_INPUTS)
-    report = _report([headline, layout.rows(entries, len(views))], views, parted, *closings)
-    common = _common(views, parted)
-    return MismatchError(report, group=group, field=field, call=number, ops=ops, **common)
+    parts = [layout.rows(entries, len(views)), *_history(views, parted), *closings]
+    calls = {"group": group, "field": field, "call": number, "ops": ops}
+    return _verdict(MismatchError, headline, parts, views, parted, **calls)
 
 
 def _desertion(views: Views) -> DesertionError | None:
@@ -101,9 +112,9 @@ def _desertion(views: Views) -> DesertionError | None:
         closing = advice.PAIRED_CALLS if paired else f"{advice.SAME_CALLS}."
         if maker := libraries.maker([first_call] if first_call else []):
             closing = libraries.about_order(maker)
-    report = _report([headline, _activities(views)], views, parted, closing)
+    parts = [_activities(views), *_history(views, parted), closing]
     who = {"deserters": tuple(sorted(deserters)), "exit_status": first.exit_status}
-    return DesertionError(report, **who, **_common(views, parted))
+    return _verdict(DesertionError, headline, parts, views, parted, **who)
 
 
 def _deadlock(views: Views) -> DeadlockError | None:
@@ -123,9 +134,9 @@ def _deadlock(views: Views) -> DeadlockError | None:
         closing = f"{advice.SAME_CALLS}."
     some_ended = any(view.ended for view in views)
     headline = f"every rank waits{' or has ended' * some_ended}, and nothing can match"
-    opening = [headline, _activities(views), layout.cycle(views, ring) if ring else []]
-    report = _report(opening, views, parted, closing, advice.about_running_ahead(views))
-    return DeadlockError(report, cycle=ring, **_common(views, parted))
+    parts: list[Part] = [_activities(views), layout.cycle(views, ring) if ring else None]
+    parts += [*_history(views, parted), closing, advice.about_running_ahead(views)]
+    return _verdict(DeadlockError, headline, parts, views, parted, cycle=ring)
 
 
 def crash(views: Views, rank: int, exit_status: int) -> DesertionError:
@@ -135,31 +146,31 @@ def crash(views: Views, rank: int, exit_status: int) -> DesertionError:
     closing = "Its own output, above, may say why."
     if exit_status == -9:
         closing = "If nobody killed it on purpose, the machine probably ran out of memory."
-    report = text.report(f"rank {rank} {views[rank].ending()}", _activities(views), closing)
-    return DesertionError(report, deserters=(rank,), exit_status=exit_status, **_common(views))
+    headline, parts = f"rank {rank} {views[rank].ending()}", [_activities(views), closing]
+    who: dict[str, Any] = {"deserters": (rank,), "exit_status": exit_status}
+    return _verdict(DesertionError, headline, parts, views, **who)
 
 
 def uncaught_kill(
     views: Views, killed: Collection[int], rank: int, raised: Raised
 ) -> DesertionError:
-    report = text.report(
-        f"{layout.ranks(killed)} was killed on purpose, and rank {rank} did not catch the error",
-        layout.rows({each: layout.activity(views[each]) for each in killed}, len(views)),
-        raised.text.splitlines(),
+    headline = (
+        f"{layout.ranks(killed)} was killed on purpose, and rank {rank} did not catch the error"
     )
-    deserters = tuple(sorted(killed))
-    return DesertionError(report, deserters=deserters, exit_status=-9, **_common(views))
+    rows = layout.rows({each: layout.activity(views[each]) for each in killed}, len(views))
+    who: dict[str, Any] = {"deserters": tuple(sorted(killed)), "exit_status": -9}
+    return _verdict(DesertionError, headline, [rows, raised.text.splitlines()], views, **who)
 
 
 def timeout(views: Views, seconds: float) -> WorldError:
     headline = f"the world was still running after its timeout of {seconds:g} s"
-    return WorldError(text.report(headline, layout.stacks(views)), **_common(views))
+    return _verdict(WorldError, headline, [layout.stacks(views)], views)
 
 
 def killed(views: Views) -> DesertionError:
     deserters = tuple(view.rank for view in views if view.on_purpose)
-    report = f"{layout.ranks(deserters)} was killed on purpose"
-    return DesertionError(report, deserters=deserters, exit_status=-9, **_common(views))
+    headline = f"{layout.ranks(deserters)} was killed on purpose"
+    return _verdict(DesertionError, headline, [], views, deserters=deserters, exit_status=-9)
 
 
 def _known_cause(views: Views) -> str | None:
@@ -179,23 +190,42 @@ def _parting_at(views: Views, call: Pending | None) -> Parting | None:
     return parting.find(views, call if call and _is_collective(call.op) else None, None)
 
 
-def _report(
-    opening: Sequence[Sequence[str]], views: Views, parted: Parting | None, *closing: str | None
-) -> str:
-    history = advice.about_parting(parted, len(views)) if parted else ()
-    return text.report(*opening, advice.about_exceptions(views), *history, *closing)
+def _history(views: Views, parted: Parting | None) -> list[Part]:
+    lines = advice.about_parting(parted, len(views)) if parted else ()
+    return [advice.about_exceptions(views), *lines]
 
 
-def _common(views: Views, parted: Parting | None = None) -> dict[str, Any]:
-    stacks = parted.stacks if parted else {}
-    return {
-        "states": {view.rank: view.state() for view in views},
-        "parted": {
-            rank: layout.distinguishing_caller(stack, set(stacks.values())) or stack[0]
-            for rank, stack in stacks.items()
-            if stack
-        },
+def _verdict(
+    kind: type[Verdict],
+    headline: str,
+    parts: Sequence[Part],
+    views: Views,
+    parted: Parting | None = None,
+    **fields: Any,
+) -> Verdict:
+    """The last of the parts is the advice, if it is a paragraph."""
+    states, stacks = {view.rank: view.state() for view in views}, parted.stacks if parted else {}
+    lines = {
+        rank: layout.distinguishing_caller(stack, set(stacks.values())) or stack[0]
+        for rank, stack in stacks.items()
+        if stack
     }
+    places: dict[tuple[str, Stack], list[int]] = {}
+    for rank, line in lines.items():
+        places.setdefault(("parted", (line,)), []).append(rank)
+    for rank, state in states.items():
+        places.setdefault((state.status, state.stack), []).append(rank)
+    blocks = [*filter(None, parts)]
+    closing = blocks.pop() if blocks and isinstance(blocks[-1], str) else ""
+    finding = Finding(
+        kind=kind.__name__,
+        summary=headline,
+        ranks=(*states,),
+        evidence=tuple(Evidence(layout.ranks(ranks), *place) for place, ranks in places.items()),
+        details=(*text.report(*blocks).split("\n"),),
+        advice=str(closing),
+    )
+    return kind(finding, states=states, parted=lines, **fields)
 
 
 def _find_cycle(views: Views) -> tuple[int, ...]:

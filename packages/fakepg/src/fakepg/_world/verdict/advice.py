@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from fakepg._backend import sites
 from fakepg._model import Op
-from fakepg._world.snapshot import NEW_GROUP, Pending
+from fakepg._rank.snapshot import NEW_GROUP, Pending
 from fakepg._world.verdict import layout
 from fakepg._world.verdict.parting import Parting
 from fakepg._world.verdict.rank_view import RankView

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from fakepg._backend import sites
 from fakepg._backend.sites import Line
 from fakepg._model import Frame, Group, Op, describe_ranks, text
-from fakepg._world.snapshot import INIT, NEW_GROUP, Context, Pending, Stack
+from fakepg._model.op import INIT
+from fakepg._rank.snapshot import NEW_GROUP, Context, Pending, Stack
 from fakepg._world.verdict.rank_view import RankView
 
 MOST_ROWS = 6

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fakepg._backend import sites
-from fakepg._world.snapshot import Pending
+from fakepg._rank.snapshot import Pending
 
 _GIVEN = {
     "dtype": "a batch, a model or a logged value of another dtype",

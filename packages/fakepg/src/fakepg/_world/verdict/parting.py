@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fakepg._backend import sites
 from fakepg._model import Frame, Group
-from fakepg._world.snapshot import History, Pending, Stack
+from fakepg._rank.snapshot import History, Pending, Stack
 from fakepg._world.verdict.rank_view import RankView
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fakepg._model import RankState
-from fakepg._world.snapshot import INIT, Pending, Snapshot, Stack, StoreWait
+from fakepg._model.op import INIT
+from fakepg._rank.snapshot import Pending, Snapshot, Stack, StoreWait
 
 
 @dataclass

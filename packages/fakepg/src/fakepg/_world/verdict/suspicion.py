@@ -5,17 +5,17 @@ import dataclasses
 import linecache
 from collections.abc import Collection, Mapping, Sequence
 
-from fakepg._model import Frame, text
+from fakepg._model import Evidence, Finding, Frame
 from fakepg._world.verdict import layout
 from fakepg._world.verdict.rank_view import RankView
 
 _QUESTIONS = ("is_completed", "done", "check", "query", "poll", "is_alive", "exists", "is_set")
 
 
-def report(
+def finding(
     views: Sequence[RankView], may_act: Mapping[int, Sequence[str]], busy: Collection[int]
-) -> str | None:
-    """None if some rank is at work. The `busy` ones use the processor, or have children that do."""
+) -> Finding | None:
+    """None if some rank is at work. The `busy` ones use the processor."""
     views = [dataclasses.replace(view, at_rest=not may_act.get(view.rank)) for view in views]
     entries, reasons, is_needed = {}, {}, False
     for view in views:
@@ -42,11 +42,13 @@ def report(
         return None
     reason = reasons[min(reasons)]
     holders = layout.ranks(rank for rank, each in reasons.items() if each == reason)
-    return text.report(
-        "a deadlock is probable, but not certain. No rank has made a call for several seconds:",
-        layout.rows(entries, len(views)),
-        f"On {holders}, {reason} may still act, so the job goes on. If it is stuck, press Ctrl-C, "
-        "or set a timeout.",
+    return Finding(
+        kind="WorldError",
+        summary="a deadlock is probable, but not certain. No rank has made a call for several "
+        "seconds:",
+        evidence=tuple(Evidence(f"rank {r}", reasons[r], views[r].main_stack) for r in reasons),
+        details=(*layout.rows(entries, len(views)),),
+        advice=f"On {holders}, {reason} may still act, so the job goes on.",
     )
 
 

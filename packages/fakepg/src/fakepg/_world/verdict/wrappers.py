@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fakepg._model import text
-from fakepg._world.snapshot import Pending
+from fakepg._rank.snapshot import Pending
 from fakepg._world.verdict import layout
 from fakepg._world.verdict.rank_view import RankView
 

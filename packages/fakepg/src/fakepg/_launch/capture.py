@@ -1,0 +1,105 @@
+"""Runs a launcher only until it starts a rank, to learn that rank's script and variables."""
+
+import dataclasses
+import itertools
+import json
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from fakepg._compat import c10d, internals
+from fakepg._compat.patching import Patch, by
+from fakepg._launch import command
+from fakepg._launch.order import Order, check_installed, private_folder
+from fakepg._model import Config
+from fakepg._rank.script import Script
+
+_OF_A_RANK = ("LOCAL_RANK", "ACCELERATE_MIXED_PRECISION")
+_REMOTE = ("ssh", "pdsh", "srun", "mpirun")
+
+
+@dataclass(frozen=True)
+class Launch:
+    words: Sequence[str]
+    """Python's arguments."""
+    world_size: int
+    per_node: int
+    variables: dict[str, str] = dataclasses.field(default_factory=lambda: dict(os.environ))
+    directory: str = dataclasses.field(default_factory=os.getcwd)
+
+    def script(self, local_rank: int) -> Script:
+        words = [*self.words]
+        while words[0].startswith("-") and words[0] != "-m":
+            del words[: 2 if words[0] in ("-W", "-X") else 1]
+        is_module = words[0] == "-m"
+        flags = ("--local_rank=", "--local-rank=")  # Some launchers add one.
+        arguments = [
+            next((f"{flag}{local_rank}" for flag in flags if word.startswith(flag)), word)
+            for word in words[1 + is_module :]
+        ]
+        return Script(words[is_module], arguments, is_module)
+
+
+def launch_of(words: Sequence[str]) -> Launch:
+    """Raises ValueError if the command starts no rank."""
+    check_installed()
+    with private_folder() as folder:
+        order = Order("capture", folder, Config(cuda="virtual"))
+        variables, notes = {**order.publish(), "TMPDIR": folder}, Path(order.notes)
+        with open(f"{folder}/output", "w+", errors="replace") as output:
+            launcher = command.start(words, variables, stdout=output, stderr=output)
+            try:
+                while launcher.poll() is None and not notes.exists():
+                    time.sleep(0.02)
+            finally:
+                command.end(launcher)
+            if not notes.exists():
+                output.seek(0)
+                printed = output.read()[-4000:].rstrip()
+                raise ValueError(f"the command ended before it started a rank:\n{printed}")
+        if isinstance(found := json.loads(notes.read_text(encoding="utf-8")), str):
+            raise ValueError(found)
+    if "-c" in itertools.takewhile(lambda word: word.startswith("-"), found["words"]):
+        raise ValueError("the command's ranks run `python -c`. Put that code in a file")
+    for name in (*variables, "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"):
+        found["variables"].pop(name, None)
+    return Launch(**found)
+
+
+def begin(order: Order) -> list[Patch]:
+    """In a process of the command. It does not return in a rank."""
+
+    def stop(found: Launch | str) -> NoReturn:
+        with tempfile.NamedTemporaryFile("w", dir=order.folder, delete=False) as file:
+            json.dump(found if isinstance(found, str) else dataclasses.asdict(found), file)
+        os.replace(file.name, order.notes)
+        while True:
+            signal.pause()
+
+    def launch_agent(config: Any, program: Any, arguments: list[Any], *_: Any, **__: Any) -> None:
+        if not (isinstance(program, str) and "python" in os.path.basename(program)):
+            stop("the command's ranks run no Python script. Leave out --no-python and --run-path")
+        stop(Launch(arguments, config.max_nodes * config.nproc_per_node, config.nproc_per_node))
+
+    def make_group(*args: Any, **kwargs: Any) -> None:
+        stop("this script starts its own ranks. Give a script that can run under torchrun")
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "subprocess.Popen" and (name := os.path.basename(arguments[0])) in _REMOTE:
+            stop(f"the command runs {name}. Give it one node, and give fakepg the --world-size")
+
+    if any(name in os.environ for name in _OF_A_RANK):
+        size = int(os.environ.get("WORLD_SIZE", 1))
+        per_node = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or size
+        stop(Launch(sys.orig_argv[1:], size, int(per_node)))
+    sys.addaudithook(audit)
+    return [
+        Patch(*internals.LAUNCH_AGENT, by(launch_agent), "It would start every rank", is_lazy=True),
+        Patch(*c10d.MAKE_GROUP, by(make_group), "It would run the job"),
+    ]

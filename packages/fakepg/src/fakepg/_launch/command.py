@@ -1,0 +1,46 @@
+"""Starts a command, and sees that none of its processes is left when that has to be."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from fakepg._compat import linux
+
+
+def start(
+    words: Sequence[str], variables: Mapping[str, str], **streams: Any
+) -> subprocess.Popen[bytes]:
+    """Call this before any thread starts. Raises ValueError if there is no such program."""
+    try:
+        return subprocess.Popen(
+            words,
+            env={"OMP_NUM_THREADS": "1", **os.environ, **variables},
+            preexec_fn=linux.signal_at_our_death(signal.SIGTERM),
+            **streams,
+        )
+    except OSError as error:
+        hint = f". For a script, write `python {words[0]}`" if words[0].endswith(".py") else ""
+        raise ValueError(f"cannot run {words[0]!r}: {error.strerror}{hint}") from None
+
+
+def is_helper(process: int) -> bool:
+    """Whether it is multiprocessing's resource tracker, which cleans up and then ends."""
+    return b"multiprocessing.resource_tracker" in linux.command_of(process)
+
+
+def kill(processes: Iterable[int]) -> None:
+    """With their descendants, such as a DataLoader's workers."""
+    known = linux.processes() if (roots := [*processes]) else {}
+    for process in (each for root in roots for each in linux.family(root, known)):
+        with contextlib.suppress(ProcessLookupError):
+            if process in roots or not is_helper(process):
+                os.kill(process, signal.SIGKILL)
+
+
+def end(command: subprocess.Popen[bytes]) -> None:
+    if command.poll() is None:
+        kill([command.pid])
+        command.wait()

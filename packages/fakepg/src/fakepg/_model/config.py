@@ -1,0 +1,176 @@
+"""Every option of a run, as one frozen value. It reaches each rank as it is."""
+
+import fnmatch
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fakepg._model.report import INCONCLUSIVE, KINDS
+from fakepg._model.waits import Waits
+
+Semantics = Literal["gloo", "nccl"]
+Cuda = Literal["virtual", "real", "off", "for nccl"]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Something to do to `rank` just before its `call`-th call, counting from 1 over all groups.
+
+    "kill" ends its process, and calls that need it then raise `DesertionError` in the other ranks.
+    "raise" raises a `RuntimeError` in place of the call. "delay" sleeps for `seconds`.
+    """
+
+    action: Literal["kill", "raise", "delay"]
+    rank: int
+    call: int
+    seconds: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.action not in ("kill", "raise", "delay"):
+            raise ValueError(f"expected the action 'kill', 'raise' or 'delay', got {self.action!r}")
+        if not isinstance(self.call, int) or self.call < 1:
+            raise ValueError(f"expected a call number of 1 or more, got {self.call!r}")
+        if (self.action == "delay") != (0 < self.seconds < math.inf):
+            raise ValueError(f"expected seconds for a delay, and only for one, got {self.seconds}")
+
+
+def never_fired(fault: Fault) -> str:
+    return (
+        f"the fault {fault.action}:{fault.rank}@{fault.call} never fired, since rank {fault.rank} "
+        "did not make that many calls. Choose an earlier call"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Raises `ValueError` for options that are wrong or do not fit together."""
+
+    # The job's shape, and what torchrun would tell it.
+    world_size: int = 1
+    nodes: int = 1
+    run_id: str = "none"
+    role: str = "default"
+    restarts: int = 0
+    max_restarts: int = 0
+    sees_one_gpu: bool = False
+    """torchrun's --virtual-local-rank."""
+    forks: bool = True
+    """Whether workers, such as a DataLoader's, are forks whatever Python's default is."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """Variables for the ranks, besides the launcher's own."""
+
+    # Groups.
+    semantics: Semantics | None = None
+    """Whose rules the groups follow. None follows the backend that each asks for."""
+    provides_group: bool = False
+    """Whether the default group is made before the job's code runs."""
+    real_backend: tuple[str, str] | None = None
+    """A backend to use in place of fakepg, and its `init_method`."""
+
+    # The device.
+    cuda: Cuda = "for nccl"
+    """"for nccl" leaves the machine as it is, until a group asks for NCCL and there is no GPU."""
+    gpus: int | None = None
+    """Virtual GPUs on a node. None gives one for each of its ranks."""
+    shapes_only: bool = False
+    """Whether large tensors have no memory."""
+    overlay: str = ""
+    """With `shapes_only`, the folder in which the ranks note what they have done to files."""
+
+    # What is done to the job.
+    faults: Sequence[Fault] = ()
+    shuffle: int | None = None
+    timeout: float | None = None
+    steps: int | None = None
+    """The job is stopped after this many."""
+    waits: Waits = field(default_factory=Waits.from_environment)
+
+    # What is looked at, and shown.
+    checks: bool = False
+    """Whether the job's training is checked."""
+    ignore: Sequence[str] = ()
+    """Each is `KIND`, `KIND:PARAMETER_GLOB` or "inconclusive"."""
+    records: bool = False
+    keeps_values: bool = False
+    shown_ranks: frozenset[int] | None = None
+    labels: Sequence[str] = ()
+    """For each rank's lines of output."""
+
+    def __post_init__(self) -> None:
+        if self.semantics not in (None, "gloo", "nccl"):
+            raise ValueError(f"expected semantics to be 'gloo' or 'nccl', got {self.semantics!r}")
+        if self.sees_one_gpu and len(self._listed_gpus()) < self.per_node:
+            raise ValueError(
+                f"CUDA_VISIBLE_DEVICES lists fewer GPUs than the {self.per_node} ranks of a node"
+            )
+        for fault in self.faults:
+            if fault.rank not in range(self.world_size):
+                last = self.world_size - 1
+                raise ValueError(f"expected a fault on a rank from 0 to {last}, got {fault.rank!r}")
+        if self.timeout is not None and not self.timeout > 0:
+            raise ValueError(f"expected a timeout of more than 0 seconds, got {self.timeout}")
+        if self.shuffle is not None and not (
+            type(self.shuffle) is int and 0 <= self.shuffle < 2**64
+        ):
+            raise ValueError(f"expected a shuffle seed from 0 to 2**64 - 1, got {self.shuffle!r}")
+        if self.steps is not None and (type(self.steps) is not int or self.steps < 1):
+            raise ValueError(f"expected steps to be a number of 1 or more, got {self.steps!r}")
+        _check_waivers(self.ignore)
+
+    @property
+    def per_node(self) -> int:
+        return self.world_size // self.nodes
+
+    @property
+    def is_inspected(self) -> bool:
+        return self.checks or self.keeps_values
+
+    def waives(self, kind: str, parameter: str | None = None) -> bool:
+        """Whether `ignore` covers all findings of this kind, or this parameter's part in them."""
+        for waived, _, glob in (each.partition(":") for each in self.ignore):
+            if waived == kind and (not glob or fnmatch.fnmatchcase(parameter or "", glob)):
+                return True
+        return False
+
+    def variables(self, rank: int) -> dict[str, str]:
+        """The environment that torchrun gives to a rank."""
+        values = {
+            "RANK": rank,
+            "WORLD_SIZE": self.world_size,
+            "LOCAL_RANK": rank % self.per_node,
+            "LOCAL_WORLD_SIZE": self.per_node,
+            "GROUP_RANK": rank // self.per_node,
+            "GROUP_WORLD_SIZE": self.nodes,
+            "ROLE_NAME": self.role,
+            "ROLE_RANK": rank,
+            "ROLE_WORLD_SIZE": self.world_size,
+            # Nothing listens here. Scripts and frameworks only expect the variables to be set.
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": os.environ.get("MASTER_PORT", "29500"),
+            "TORCHELASTIC_RESTART_COUNT": self.restarts,
+            "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
+            "TORCHELASTIC_RUN_ID": self.run_id,
+            "TORCHELASTIC_USE_AGENT_STORE": False,
+        }
+        if self.sees_one_gpu:
+            gpu = self._listed_gpus()[rank % self.per_node].strip()
+            values |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": gpu}
+        return {name: str(value) for name, value in values.items()}
+
+    def _listed_gpus(self) -> list[str]:
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return [*map(str, range(self.per_node))] if listed is None else listed.split(",")
+
+
+def _check_waivers(ignore: Sequence[str]) -> None:
+    if isinstance(ignore, str):
+        raise ValueError(f"expected ignore to be a list, got {ignore!r}. Pass [{ignore!r}]")
+    kinds = (*KINDS, INCONCLUSIVE)
+    for words in ignore:
+        kind, colon, glob = words.partition(":")
+        if kind not in kinds:
+            raise ValueError(f"expected a kind to ignore, of {', '.join(kinds)}; got {words!r}")
+        if colon and (not glob or kind in ("file-race", "stream-race", INCONCLUSIVE)):
+            raise ValueError(f"expected {kind} alone, or a glob for parameters that it has")

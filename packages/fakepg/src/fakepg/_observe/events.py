@@ -1,0 +1,103 @@
+"""The events of a training job."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fakepg._compat.training import Pass
+from fakepg._model import Frame
+
+Stack = tuple[Frame, ...]
+
+
+class Stop(SystemExit):
+    """Ends a rank at once, as a success. A script's own `except Exception` does not catch this."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Update:
+    """One change of weights: by an optimizer, or by a script that has none."""
+
+    step: int
+    """Its step, from 1. A GAN's step has two updates."""
+    begins_step: bool
+    has_new_gradients: bool
+    """False if it goes on with the gradients of the last update, as a second optimizer does."""
+    tensors: tuple[Tensor, ...]
+    optimizer: Optimizer | None = None
+    optimizer_made_at: Stack = ()
+    scale: float = 1.0
+    """What the gradients have yet to be divided by."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What a model has been given to train on."""
+
+    model: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    """A `load_state_dict`, or a load of a distributed checkpoint."""
+
+    kind: Literal["module", "optimizer", "checkpoint"]
+    dropped: tuple[str, ...] = ()
+    """Keys that it was given and left out, although the job has a place for them."""
+    taken: frozenset[str] = frozenset()
+    lacking: tuple[str, ...] = ()
+    """A module's keys that it was not given."""
+    checkpoint: Hashable = None
+    """The same for every load of one distributed checkpoint."""
+
+
+class Subscriber:
+    """Overrides the events that it needs. Modules are hooked only if one of theirs is needed."""
+
+    def loader_started(self, loader: Any, made_at: Stack) -> None:
+        """A DataLoader begins a pass over its data."""
+
+    def module_found(self, module: nn.Module, name: str) -> None:
+        """A module, or one that contains it, is about to run for the first time."""
+
+    def forward_started(self, module: nn.Module, name: str, is_evaluation: bool | None) -> None:
+        """`is_evaluation` is None inside another module or a backward pass."""
+
+    def forward_ended(self, module: nn.Module, name: str, outer: str) -> None:
+        """`outer` is the name of the module that called this one, or empty."""
+
+    def batch_used(self, batch: Batch) -> None:
+        """The job's first trained model has run forward."""
+
+    def backward_started(self, given: Pass) -> None:
+        """Also for a pass inside another, as in activation checkpointing."""
+
+    def optimizer_made(self, optimizer: Optimizer) -> None:
+        """Its parameters are in place."""
+
+    def update_started(self, update: Update) -> None:
+        """The gradients are final. If the optimizer has a closure, that has run once."""
+
+    def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        """Also for one that another optimizer wraps, and for a step that is no update."""
+
+    def update_ended(self, update: Update) -> None:
+        """The weights have changed."""
+
+    def unscaled(self, scale: float) -> None:
+        """A `GradScaler` is about to step an optimizer, whose loss it multiplied by this."""
+
+    def update_skipped(self) -> None:
+        """A `GradScaler` has dropped the gradients, after an overflow."""
+
+    def saving(self, path: Any) -> None:
+        """Weights are about to be written, by torch or by safetensors."""
+
+    def loaded(self, load: Load) -> None:
+        """State has been loaded."""

@@ -1,0 +1,115 @@
+"""Attributes a planned job's memory, kernels and samples to its modules and its steps."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from fakepg._compat import cuda, dispatcher, dtensor
+from fakepg._observe.events import Batch, Stop, Subscriber, Update
+from fakepg._plan.accounting import Accounting
+from fakepg._plan.coverage import Coverage
+from fakepg._plan.memory import GRADIENTS, PARAMETERS, STATE
+from fakepg._shapes.dispatch import ShapesOnly
+from fakepg._shapes.storage import blocks_of
+
+
+class Attribution(Subscriber):
+    def __init__(
+        self, mode: ShapesOnly, accounting: Accounting, coverage: Coverage, steps: int
+    ) -> None:
+        self._mode, self._accounting = mode, accounting
+        self._coverage, self._steps = coverage, steps
+        self._parameter_names: dict[int, str] = {}
+        self._with_gradient: set[int] = set()
+
+    def module_found(self, module: nn.Module, name: str) -> None:
+        self._claim(module, name)
+
+    def forward_started(self, module: nn.Module, name: str, is_evaluation: bool | None) -> None:
+        self._accounting.module = name
+        if is_evaluation is not None:
+            self._coverage.has_evaluated |= is_evaluation
+            self._accounting.label = "evaluation" if is_evaluation else "forward"
+
+    def forward_ended(self, module: nn.Module, name: str, outer: str) -> None:
+        self._claim(module, name)  # FSDP may have put other parameters there since.
+        self._accounting.module = outer
+        if not outer and self._accounting.label == "evaluation":
+            self._accounting.label = "other"
+
+    def batch_used(self, batch: Batch) -> None:
+        self._coverage.shapes[batch.model][batch.shape] = None
+        step = self._accounting.gpu.steps[-1]
+        step.samples += batch.shape[0]
+        if len(batch.shape) == 2 and batch.dtype in (torch.int64, torch.int32):
+            step.tokens += math.prod(batch.shape)
+
+    def saving(self, path: Any) -> None:
+        self._coverage.has_saved = True
+
+    def _claim(self, module: nn.Module, name: str) -> None:
+        """Name the memory of a module's own tensors."""
+        for key, tensor in dispatcher.own_tensors(module):
+            self._parameter_names[id(tensor)] = f"{name}.{key}"
+            with dispatcher.no_function_modes():
+                parts = () if is_lazy(tensor) else dtensor.plain_parts(tensor)
+                # `torch.tensor` makes one with no block.
+                blocks = [
+                    self._mode.tracked(t)
+                    for t in parts
+                    if t.layout is torch.strided and not t.is_meta
+                ]
+            for block in blocks:
+                if block.tag.kind != PARAMETERS:
+                    block.tag.mark(PARAMETERS, name)
+                    if tensor.requires_grad and tensor.is_leaf:
+                        tensor.register_post_accumulate_grad_hook(_mark_gradient)
+
+    def update_started(self, update: Update) -> None:
+        self._accounting.label = "optimizer"
+
+    def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        # Not before the step: its closure may run the modules, which know the parameters' names.
+        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+            state = dispatcher.tree_leaves(optimizer.state.get(parameter, {}))
+            self._see_gradient(parameter, bool(state))
+            if owners := blocks_of(parameter):
+                for kind, tensors in (
+                    (PARAMETERS, [parameter]),
+                    (GRADIENTS, [parameter.grad]),
+                    (STATE, state),
+                ):
+                    for block in (block for each in tensors for block in blocks_of(each)):
+                        block.tag.mark(kind, owners[0].tag.module)
+
+    def update_ended(self, update: Update) -> None:
+        """A step's time runs from its first update to the next step's, which is one whole turn."""
+        self._accounting.label = "other"
+        if update.begins_step:
+            self._accounting.gpu.end_step()
+            if update.step >= self._steps:
+                self._coverage.is_cut_short = True
+                raise Stop
+
+    def _see_gradient(self, parameter: torch.Tensor, has_state: bool) -> None:
+        key, without = id(parameter), self._coverage.without_gradient
+        if parameter.grad is not None or has_state:
+            self._with_gradient.add(key)
+            without.pop(key, None)
+        elif parameter.requires_grad and key not in self._with_gradient and self._accounting.passes:
+            size = sum(part.nbytes for part in dtensor.plain_parts(parameter))
+            if size:  # FSDP leaves a rank an empty part of some.
+                without[key] = (
+                    self._parameter_names.get(key, f"one of shape {[*parameter.shape]}"),
+                    size,
+                )
+
+
+@cuda.skipped_by_dynamo
+def _mark_gradient(parameter: torch.Tensor) -> None:
+    for owner in blocks_of(parameter)[:1]:
+        for block in blocks_of(parameter.grad):
+            block.tag.mark(GRADIENTS, owner.tag.module)

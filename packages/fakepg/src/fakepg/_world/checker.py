@@ -1,0 +1,54 @@
+"""`fakepg.check`."""
+
+import os
+from collections.abc import Sequence
+from typing import Literal
+
+from fakepg._device import switch
+from fakepg._model import Config, Report
+from fakepg._model.config import Semantics
+from fakepg._rank.script import Script
+from fakepg._world import forking, spawn
+from fakepg._world.result import Result
+
+
+def check(
+    script: str | os.PathLike[str],
+    args: Sequence[object] = (),
+    *,
+    world_size: int,
+    steps: int | None = None,
+    ignore: Sequence[str] = (),
+    semantics: Semantics | None = None,
+    timeout: float | None = None,
+    cuda: Literal["emulate", "real", "off"] = "emulate",
+) -> Report:
+    """What `fakepg check` finds for a script and its arguments, on one node of `world_size` ranks.
+
+    The result's `outcome` is "passed", "failed" or "inconclusive". `steps` stops the script early,
+    and `ignore` has entries of the form "KIND[:PARAMETER_GLOB]". A verdict or a rank's exception is
+    raised as by `spawn`, unless there is also a finding, which may be its cause. It is then the
+    result's `failure`.
+    """
+    if isinstance(args, str):
+        raise TypeError(f"expected args to be a list, got {args!r}. Pass its .split()")
+    (body := Script(os.fspath(script), [*map(str, args)])).check()
+    forking.check_room(world_size)
+    config = Config(
+        world_size=world_size,
+        forks=False,
+        semantics=semantics,
+        cuda=switch.chosen(cuda),
+        timeout=timeout,
+        steps=steps,
+        checks=True,
+        ignore=ignore,
+    )
+    return report_of(spawn.run_warm(body, config))
+
+
+def report_of(result: Result) -> Report:
+    """Raises what ended the job, unless a finding may have caused that."""
+    if result.report.failure and not result.report.findings:
+        spawn.returned_by(result)
+    return result.report

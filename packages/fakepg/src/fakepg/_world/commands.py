@@ -1,0 +1,145 @@
+"""Runs a command, and each distributed job that it starts as a world."""
+
+import contextlib
+import math
+import signal
+import subprocess
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from fakepg._launch import command, unseen
+from fakepg._launch.forkserver import raise_file_limit
+from fakepg._launch.hub import Hub, Joiner
+from fakepg._launch.idleness import Idleness
+from fakepg._launch.order import Order, private_folder
+from fakepg._model import Config, Fault, Report, WorldError
+from fakepg._world.attached import AttachedRanks
+from fakepg._world.forming import Forming
+from fakepg._world.result import Result, ended_by
+
+
+@dataclass
+class CommandResult:
+    jobs: dict[int, Result] = field(default_factory=dict)
+    """By number, from 1."""
+    restarted: set[int] = field(default_factory=set)
+    """The jobs that their launcher has started again."""
+    endings: list[WorldError | KeyboardInterrupt] = field(default_factory=list)
+    """What has gone wrong outside of any world."""
+    unseen: list[str] = field(default_factory=list)
+    """Uses of a real backend."""
+    status: int = 0
+    """The command's own, as a shell would give it."""
+    has_killed: bool = False
+    """Whether we have killed some of its processes, which may be the cause of that status."""
+
+
+def run(
+    words: Sequence[str],
+    config: Config,
+    faults: Sequence[Fault],
+    show: Callable[[int, Result], None],
+    notice: Callable[[str], None],
+) -> CommandResult:
+    """`show` is given each job as it ends. Raises `ValueError` if the command cannot start.
+
+    Each job has `config`, with its own size and those of the `faults` that have yet to fire.
+    """
+    jobs = _Jobs(config, faults, show, notice)
+    with contextlib.ExitStack() as stack:
+        order = Order("join", stack.enter_context(private_folder()), config)
+        hub = stack.enter_context(contextlib.closing(Hub(order.address, jobs.run)))
+        raise_file_limit()
+        stack.callback(command.end, child := command.start(words, order.publish()))
+
+        def interrupt(number: int, _: object) -> None:
+            jobs.result.endings.append(KeyboardInterrupt())
+            if number != signal.SIGINT:  # Ctrl-C reaches the command by itself.
+                child.send_signal(number)
+
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            stack.callback(signal.signal, number, signal.signal(number, interrupt))
+        hub.start()
+        jobs.attend(child, hub)
+        jobs.result.unseen = unseen.notes(order)
+    jobs.result.status = child.returncode if child.returncode >= 0 else 128 - child.returncode
+    return jobs.result
+
+
+class _Jobs:
+    def __init__(
+        self,
+        config: Config,
+        faults: Sequence[Fault],
+        show: Callable[[int, Result], None],
+        notice: Callable[[str], None],
+    ) -> None:
+        self.result = CommandResult()
+        self._config, self._faults, self._show, self._notice = config, faults, show, notice
+        self._started_at, self._showing = time.monotonic(), threading.Lock()
+        self._fired: set[Fault] = set()
+        self._restarts: dict[int, int] = {}  # By job.
+        self._kills = 0
+
+    def run(self, number: int, joiners: list[Joiner]) -> None:
+        size, shown = len(joiners), self._config.shown_ranks
+        self._restarts[number] = restarts = joiners[0].request.restarts
+        self.result.restarted |= {n for n, count in [*self._restarts.items()] if count < restarts}
+        config = replace(
+            self._config,
+            world_size=size,
+            faults=[each for each in self._faults if each.rank < size and each not in self._fired],
+            shown_ranks=None if shown is None else shown.intersection(range(size)),
+        )
+        try:
+            with contextlib.closing(AttachedRanks(number, config, joiners)) as world:
+                world.fired = self._fired
+                self.result.jobs[number] = result = world.follow(self._started_at)
+                with self._showing:
+                    self._show(number, result)
+                if world.kill():
+                    self._killed()
+        except Exception as error:  # Its ranks end when their links close.
+            traceback.print_exc()
+            failure = WorldError(f"job {number} could not be followed to its end: {error}")
+            self.result.jobs[number] = Result(ended_by(Report(), failure), size, failure)
+            self._killed()
+        finally:
+            for each in joiners:
+                each.admitted.set()
+
+    def _killed(self) -> None:
+        self._kills += 1
+        self.result.has_killed = True
+
+    def attend(self, child: subprocess.Popen[bytes], hub: Hub) -> None:
+        """Until the command and its worlds have ended."""
+        config, endings, after_verdict = self._config, self.result.endings, Idleness()
+        forming = Forming(config, hub.waiting, child.pid, self._notice)
+        deadline = self._started_at + (config.timeout or math.inf)
+        while child.poll() is None or (hub.has_worlds() and not self._is_interrupted()):
+            time.sleep(0.05 if child.poll() is None else 0.005)
+            if verdict := forming.judge():
+                endings.append(verdict)
+                self._notice(str(verdict.finding))
+                command.kill(caller.process for caller in hub.waiting.now())
+                self._killed()
+            is_left = self._kills and child.poll() is None and not hub.has_worlds()
+            if is_left and after_verdict.is_due():
+                state = (self._kills, len(self._restarts))
+                if after_verdict.seconds(child.pid, state) > config.waits.exit:
+                    self._notice(
+                        "the command still waits for the ranks that were killed, so it is ended"
+                    )
+                    return
+            # A world that is still there shows its stacks first.
+            if time.monotonic() > deadline + (config.waits.exit if hub.has_worlds() else 0):
+                limit = f"its timeout of {config.timeout:g} s"
+                endings.append(WorldError(f"the command was still running after {limit}"))
+                return
+
+    def _is_interrupted(self) -> bool:
+        return any(isinstance(each, KeyboardInterrupt) for each in self.result.endings)

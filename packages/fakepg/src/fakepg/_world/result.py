@@ -1,0 +1,133 @@
+"""Follows a world to its one report, whoever has started its ranks."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from fakepg._model import DesertionError, Fault, Finding, Packed, Report, WorldError
+from fakepg._model.values import Values
+from fakepg._rank.agent import InspectionError
+from fakepg._world.probable import ProbableDeadlockError
+from fakepg._world.ranks import Rank, Ranks
+from fakepg._world.supervisor import Ending, RankRaised, Supervisor
+
+if TYPE_CHECKING:
+    from fakepg._check.examination import Examination
+
+INTERRUPTED = "the run was interrupted. Let it end, or limit it with --steps."
+
+
+@dataclass(frozen=True)
+class Result:
+    report: Report
+    world_size: int = 0
+    """0 where no job has formed."""
+    ending: Ending | KeyboardInterrupt | None = None
+    """What stopped the world early, as an exception."""
+    returned: tuple[bytes, ...] = ()
+    """By rank, what its function returned, pickled. It is empty where there is nothing."""
+    recorded: tuple[Packed | None, ...] = ()
+    """By rank, if calls are recorded. A rank's is None if it is lost."""
+    values: Values | None = None
+    fired: frozenset[Fault] = frozenset()
+
+
+def follow(world: Ranks, started_at: float | None = None) -> Result:
+    """Supervise the world, and examine its ranks if they are inspected. They are left alive."""
+    config, supervisor = world.config, Supervisor(world, started_at)
+    report, values = Report(), None
+    ending: Ending | KeyboardInterrupt | None
+    try:
+        ending = supervisor.run()
+        if config.is_inspected:
+            ending = supervisor.settle(ending)
+            examination = _examine(world)
+            report, values = examination.report, examination.values
+            if isinstance(ending, DesertionError) and examination.stopped >= {*ending.deserters}:
+                return _result(world, report, values, None)  # The limit on steps has ended them.
+        while not ending and world.endings < config.world_size:  # Some wait for their children.
+            for rank in world.living():
+                if rank.finished:
+                    world.release(rank)
+            ending = supervisor.run()
+    except (KeyboardInterrupt, WorldError) as error:
+        ending = error
+    return _result(world, report, values, ending)
+
+
+def _examine(world: Ranks) -> "Examination":
+    from fakepg._check.examination import examine
+
+    return examine(world.config, functools.partial(_inspect, world))
+
+
+def _inspect(world: Ranks, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+    asked = {r: (method, *arguments[r.number]) for r in world.living() if r.number in arguments}
+    # A rank that is still in its code may never let go of the GIL.
+    seconds = math.inf if all(rank.is_past_its_code for rank in asked) else 60
+    answers = world.ask("inspect", asked, seconds)
+    for answer in answers.values():
+        if isinstance(answer, InspectionError):
+            raise answer
+    return dict(sorted(answers.items()))
+
+
+def _result(
+    world: Ranks, report: Report, values: Values | None, ending: Ending | KeyboardInterrupt | None
+) -> Result:
+    report = replace(
+        report,
+        findings=(*_races(world), *report.findings),
+        inconclusive=(*_without_a_job(world), *report.inconclusive),
+    )
+    size, leavings = world.config.world_size, {n: e.leaving for n, e in world.ranks.items()}
+    return Result(
+        report=ended_by(report, ending),
+        world_size=size,
+        ending=ending,
+        returned=tuple(each.result if (each := leavings.get(n)) else b"" for n in range(size)),
+        recorded=_recordings(world) if world.config.records else (),
+        values=values,
+        fired=frozenset(world.fired),
+    )
+
+
+def ended_by(report: Report, ending: Ending | KeyboardInterrupt | None) -> Report:
+    if ending is None:
+        return report
+    report = replace(report, has_finished=False)
+    if isinstance(ending, KeyboardInterrupt):
+        return replace(report, inconclusive=(INTERRUPTED,))
+    if isinstance(ending, ProbableDeadlockError):
+        return replace(report, inconclusive=(ending.reason(),))
+    if isinstance(ending, RankRaised) and ending.is_race and report.findings:
+        return report
+    return replace(report, failure=ending.finding)
+
+
+def _races(world: Ranks) -> list[Finding]:
+    """Ranks that have a race between the same two lines share a finding."""
+    found: dict[object, Finding] = {}
+    for rank, race in sorted(world.races, key=lambda each: each[0]):
+        known = found.setdefault(lines := tuple(each.stack for each in race.evidence), race)
+        found[lines] = replace(known, ranks=(*dict.fromkeys((*known.ranks, rank)),))
+    return [*found.values()]
+
+
+def _without_a_job(world: Ranks) -> Iterator[str]:
+    if world.config.checks and world.largest_job < 2:
+        from fakepg._check import inconclusive
+
+        yield inconclusive.ONE_RANK if world.largest_job else inconclusive.NO_JOB
+
+
+def _recordings(world: Ranks) -> tuple[Packed | None, ...]:
+    found = {}
+    with contextlib.suppress(WorldError):
+        unfinished: dict[Rank, tuple[()]] = {r: () for r in world.living() if r.recorded is None}
+        found = world.ask("recorded", unfinished, seconds=2)
+    found |= {number: rank.recorded for number, rank in world.ranks.items() if rank.recorded}
+    return tuple(found.get(number) for number in range(world.config.world_size))

@@ -16,7 +16,7 @@ from disttypes._tensor.numbers import same_numbers
 from disttypes._torch import never_compile_alone as _never_compile_alone
 from disttypes._types import PartialTensor, ReplicatedTensor, all_gather, reduce_all
 
-_install.install()
+_install.install_at_first_use()
 _never_compile_alone(__name__)
 
 __all__ = [

@@ -7,8 +7,9 @@ over itself. A `ShardAccount` carries the kind of its gradient over to the shard
 
 from __future__ import annotations
 
+import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -271,7 +272,20 @@ def _patch_groups(module: Any) -> None:
     patching.wrap(module.FSDPParamGroup, "_register_post_backward_hook", _hook_inputs)
 
 
+def _sharded_so_far() -> Iterator[Any]:
+    """Every FSDPParam of the process."""
+    registry = sys.modules.get("torch.distributed._composable_state")
+    for reference in list(registry._module_state_mapping.values()) if registry else ():
+        state = reference()
+        groups = getattr(state, "_fsdp_param_groups", None)
+        if groups is None:  # An older torch has at most one.
+            groups = [getattr(state, "_fsdp_param_group", None)]
+        for group in filter(None, groups):
+            yield from group.fsdp_params
+
+
 def install() -> None:
+    _MANAGED.update(_sharded_so_far())
     patching.when_imported(f"{_PACKAGE}._fully_shard._fsdp_param", _patch_parameters)
     patching.when_imported(f"{_PACKAGE}._fully_shard._fsdp_param_group", _patch_groups)
     patching.when_imported(

@@ -1,8 +1,9 @@
-"""Everything that importing disttypes adds to torch. It acts only where it finds a typed tensor."""
+"""Everything that disttypes adds to torch. It acts only where it finds a typed tensor."""
 
 from disttypes._interop import checkpoints, fsdp, gradients, modules, norms, scaler, sharded
+from disttypes._tensor import first_use
 
 
-def install() -> None:
+def install_at_first_use() -> None:
     for part in (checkpoints, fsdp, gradients, modules, norms, scaler, sharded):
-        part.install()
+        first_use.defer(part.install)

@@ -12,7 +12,7 @@ from disttypes import _torch
 from disttypes._autograd import collectives
 from disttypes._interop import dtensor, fsdp, patching
 from disttypes._spec import without
-from disttypes._tensor import checking, meshes
+from disttypes._tensor import checking, first_use, meshes
 from disttypes._tensor.meshes import AxisChoice, Group, ranks_of
 from disttypes._tensor.typed import Typed, group_on, make_plain, retyped, spec_of
 from disttypes._torch import untyped
@@ -29,6 +29,7 @@ def replicate(module: M, process_group: Group = None, *, axis: AxisChoice = None
     if not isinstance(module, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(module).__name__}")
     mesh = meshes.resolve(None)[1][0] if process_group is None else process_group
+    first_use.run_deferred()  # A DTensor gets its type without becoming a typed tensor.
     managers = fsdp.managers()
     made = {
         id(old): _replicated(old, mesh, axis, managers.get(id(old))) for old in module.parameters()

@@ -186,6 +186,6 @@ def _require_whole(parameters: list[Any]) -> list[Account]:
 
 
 def install() -> None:
-    patching.wrap_decorated(torch.nn.utils.clip_grad_value_, _clip_values)
-    patching.wrap_decorated(torch.nn.utils.get_total_norm, _total_norm)
-    patching.wrap_decorated(torch.nn.utils.clip_grads_with_norm_, _clip)
+    patching.wrap_in_place(torch.nn.utils, "clip_grad_value_", _clip_values)
+    patching.wrap_in_place(torch.nn.utils, "get_total_norm", _total_norm)
+    patching.wrap_in_place(torch.nn.utils, "clip_grads_with_norm_", _clip)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import importlib.abc
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 
@@ -23,10 +24,23 @@ def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, wrapped)
 
 
-def wrap_decorated(function: Any, wrapper: Callable[..., Any]) -> None:
-    """`wrap` the function inside a decorator's closure, so that earlier imports get it too."""
-    (cell,) = [each for each in function.__closure__ if each.cell_contents is function.__wrapped__]
-    wrap(cell, "cell_contents", wrapper)
+def wrap_in_place(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrap` by changing the function object, so that references taken earlier get it too."""
+    function = inspect.unwrap(getattr(owner, name))
+    if not isinstance(function, FunctionType) or function.__closure__:  # A library's replacement.
+        wrap(owner, name, wrapper)
+        return
+    own = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    own.__kwdefaults__ = function.__kwdefaults__
+    own.__annotations__ = function.__annotations__
+    vars(function)["__wrapped__"] = own  # For its signature.
+    function.__defaults__, function.__kwdefaults__ = None, {"_wrapper": wrapper, "_own": own}
+    function.__code__ = _redirect.__code__
+
+
+def _redirect(*args: Any, _wrapper: Callable[..., Any], _own: Any, **kwargs: Any) -> Any:
+    """This code runs with another module's globals, so it takes all that it needs as defaults."""
+    return _wrapper(_own, *args, **kwargs)
 
 
 def when_imported(name: str, patch: Callable[[ModuleType], None]) -> None:

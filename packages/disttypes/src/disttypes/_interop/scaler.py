@@ -54,5 +54,6 @@ def _unscale(
 
 
 def install() -> None:
-    patching.wrap(torch.amp.GradScaler, "scale", _scale)
+    # `scaler.scale(PartialTensor(loss))` finds the method before it makes the first typed tensor.
+    patching.wrap_in_place(torch.amp.GradScaler, "scale", _scale)
     patching.wrap(torch.amp.GradScaler, "_unscale_grads_", _unscale)

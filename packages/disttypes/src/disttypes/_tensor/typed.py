@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 
 from disttypes._spec import PLAIN, Axis, Spec
+from disttypes._tensor import first_use
 from disttypes._torch import require_traceable, untyped
 
 Groups = tuple[dist.ProcessGroup, ...]
@@ -53,6 +54,7 @@ def retyped(tensor: torch.Tensor, spec: Spec, groups: Groups) -> Any:
     """Give a type to this very tensor object. It stays plain if the spec promises nothing."""
     if not spec.promised():
         return tensor
+    first_use.run_deferred()
     kind = CLASSES[bool(spec.partial())]
     typed: Any = tensor
     if is_dynamo_compiling():

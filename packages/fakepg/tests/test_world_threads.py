@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import gc
 import logging
 import multiprocessing
 import os
@@ -10,6 +11,7 @@ import signal
 import subprocess
 import threading
 import time
+import weakref
 from datetime import datetime
 
 import pytest
@@ -359,3 +361,22 @@ def waits_in(wait):
     if dist.get_rank() == 0 or wait is in_ddp:
         wait()
     dist.recv(torch.ones(1), 1 - dist.get_rank())
+
+
+def test_looking_at_a_waiting_rank_keeps_none_of_its_tensors():
+    def wait():
+        held = torch.ones(1)
+        if dist.get_rank() == 1:
+            threading.Event().wait(1)  # The supervisor asks both ranks about their threads.
+        dist.barrier()
+        return weakref.ref(held)
+
+    def run():
+        gc.disable()
+        held = wait()
+        for _ in range(1000):  # A look that is under way may hold it for a moment.
+            if held() is not None:
+                time.sleep(0.005)
+        return held() is None
+
+    assert fakepg.spawn(run, 2) == [True, True]

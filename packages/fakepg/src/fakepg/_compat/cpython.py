@@ -8,12 +8,23 @@ import multiprocessing.util
 import sys
 import threading
 import weakref
-from typing import Any
+from types import FrameType
 
 frame_at = sys._getframe
-frames_by_thread: Any = sys._current_frames
 run_exit_handlers = atexit._run_exitfuncs
 RUN_THREAD = ("threading:Thread", "_bootstrap_inner")
+
+
+def frames_by_thread() -> dict[int | None, FrameType]:
+    """The innermost frame of the main thread, and of every other but the calling one.
+
+    The caller's own frame would make a cycle with its variable for the result. Until the garbage
+    collector ran, that would keep every thread's frames, and the tensors in their variables.
+    """
+    frames: dict[int | None, FrameType] = {**sys._current_frames()}  # type: ignore[dict-item]
+    if threading.current_thread() is not threading.main_thread():
+        del frames[threading.get_ident()]
+    return frames
 
 
 def handled_by(thread: threading.Thread) -> BaseException | None:

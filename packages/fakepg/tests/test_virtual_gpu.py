@@ -1,4 +1,5 @@
 import importlib.util
+import sys
 
 import pytest
 import torch
@@ -250,3 +251,28 @@ def test_triton_kernels_run_in_its_interpreter(cli):
     """
     done = cli("run", "train.py", script=script)
     assert done.stdout.count("[1., 3., 5., 7., 9.], device='cuda:0'") == 2, done.stderr
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch._native")
+@pytest.mark.parametrize(
+    "command",
+    [
+        pytest.param(["exec", "--", sys.executable], id="exec"),
+        pytest.param(["run"], id="run", marks=pytest.mark.slow),
+        pytest.param(["plan", "--world-size=1"], id="plan", marks=pytest.mark.slow),
+    ],
+)
+def test_torchs_own_overrides_of_cuda_kernels_are_not_taken(cli, command):
+    script = """
+        import torch, torch.distributed as dist
+
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        a, b = torch.ones(2, 4, 1, device="cuda"), torch.ones(2, 1, 4, device="cuda")
+        print("an outer product:", [*(a @ b).shape])
+        dumps = map(torch._C._dispatch_dump, torch._C._dispatch_get_all_op_names())
+        print("overridden:", [d.split()[1] for d in dumps if "aten::" in d and "/_native/" in d])
+    """
+    done = cli(*command, "train.py", script=script)
+    printed = done.stdout + done.stderr
+    assert "an outer product: [2, 4, 4]" in printed, printed
+    assert "overridden: []" in printed, printed

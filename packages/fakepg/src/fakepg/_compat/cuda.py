@@ -2,6 +2,8 @@
 
 import functools
 import importlib.resources
+import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,6 +12,21 @@ import torch
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 attention_order: Callable[[], list[int]] = torch._C._get_sdp_priority_order
+
+REGISTER_OVERRIDE = ("torch._native.registry", "register_op_override")
+"""torch puts kernels in Triton and other languages in the place of some of aten's with this."""
+
+
+def without_overrides(register: Any) -> Any:
+    """Takes out the overrides for CUDA that torch has registered, and leaves out later ones."""
+    sys.modules[REGISTER_OVERRIDE[0]].deregister_op_overrides(disable_dispatch_keys="CUDA")
+
+    @functools.wraps(register)
+    def register_op_override(*args: Any, **kwargs: Any) -> None:
+        if inspect.signature(register).bind(*args, **kwargs).arguments["dispatch_key"] != "CUDA":
+            register(*args, **kwargs)
+
+    return register_op_override
 
 
 def native_functions() -> str:

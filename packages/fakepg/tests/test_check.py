@@ -263,7 +263,19 @@ def test_a_loader_with_no_distributed_sampler():
         sampler = None if is_broken else DistributedSampler(rows)
         train_on(DataLoader(rows, batch_size=2, sampler=sampler))  # here
 
-    assert only_finding(job, "same-data", 4).ranks == (0, 1, 2, 3)
+    finding = only_finding(job, "same-data", 4)
+    assert (finding.ranks, finding.summary.startswith("ranks 0-3 average")) == ((0, 1, 2, 3), True)
+
+
+def test_pairs_of_ranks_with_the_same_batches_are_named():
+    def job(is_broken):
+        rows = torch.arange(128.0).view(16, 8).sin()
+        part = dist.get_rank() % 2 if is_broken else dist.get_rank()
+        train_on(DataLoader(rows[part::4], batch_size=2))  # here
+
+    finding = only_finding(job, "same-data", 4)
+    assert finding.summary.startswith("ranks 0, 2 average their gradients")
+    assert (finding.summary.endswith("; so did ranks 1, 3"), finding.ranks) == (True, (0, 1, 2, 3))
 
 
 @pytest.mark.parametrize("module", ["random", "numpy"])

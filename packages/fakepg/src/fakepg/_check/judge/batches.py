@@ -3,7 +3,9 @@
 import collections
 
 from fakepg._check.judge.layout import Layout, joined, members_of
-from fakepg._model import Evidence, Finding, describe_ranks
+from fakepg._model import Evidence, Finding, describe_ranks, text
+
+_MOST_SETS = 3
 
 
 def judge(layout: Layout) -> tuple[list[Finding], int]:
@@ -28,12 +30,15 @@ def judge(layout: Layout) -> tuple[list[Finding], int]:
             )
             if data and all(any(each) for each in data):
                 alike[data].append(model)
-        if same := sorted(r for each in alike.values() if len(each) > 1 for m in each for r in m):
-            return [_finding(layout, same, steps)], most
+        repeated = [each for each in alike.values() if len(each) > 1]
+        if sets := sorted(sorted(rank for model in each for rank in model) for each in repeated):
+            return [_finding(layout, sets, steps)], most
     return [], most
 
 
-def _finding(layout: Layout, ranks: list[int], steps: int) -> Finding:
+def _finding(layout: Layout, sets: list[list[int]], steps: int) -> Finding:
+    """The ranks of each set had the same batches, and those of different sets did not."""
+    ranks, *others = sets
     seen = layout.seens[ranks[0]]
     first, last = seen.steps[0].generators, seen.steps[steps - 1].generators
     drawn = [
@@ -48,12 +53,18 @@ def _finding(layout: Layout, ranks: list[int], steps: int) -> Finding:
         lines.insert(0, Evidence("no distributed sampler", stack=seen.plain_loader))
         advice = "Give the loader a `DistributedSampler`, and call its `set_epoch` in each epoch."
     lines.append(Evidence("used at", stack=seen.traced[0].data_used_at))
+    when = "in the first step" if steps == 1 else f"in each of the first {steps} steps"
+    summary = f"{describe_ranks(ranks)} average their gradients, and trained on the same batches"
+    summary += f" {when}"
+    for other in others[:_MOST_SETS]:
+        summary += f"; so did {describe_ranks(other)}"
+    if rest := others[_MOST_SETS:]:
+        summary += f"; so did {text.counted(len(rest), 'more set')} of ranks"
     return Finding(
         kind="same-data",
-        summary=f"{describe_ranks(ranks)} average their gradients, and trained on the same batches "
-        + ("in the first step" if steps == 1 else f"in each of the first {steps} steps"),
+        summary=summary,
         step=1,
-        ranks=(*ranks,),
+        ranks=tuple(sorted(rank for each in sets for rank in each)),
         evidence=(*lines,),
         advice=f"The job does the work of several ranks and learns as much as one. {advice}",
     )

@@ -1,5 +1,6 @@
 """Hangs that people have met. Each takes `bug`, and with `bug=False` is its corrected twin."""
 
+import sys
 import time
 
 import pytest
@@ -113,6 +114,71 @@ def test_one_batch_fewer_and_then_a_barrier():
     error = verdict(train, MismatchError)
     assert (error.states[0].op.phase, lines(error)[1]) == ("backward", "dist.barrier()")
     assert "model.join()" in str(error)
+
+
+@pytest.mark.parametrize("ending", [DesertionError, MismatchError])
+@pytest.mark.parametrize("layer", [nn.Linear, nn.BatchNorm1d])
+def test_early_stopping_by_a_ranks_own_metric(ending, layer):
+    def epoch(model):
+        for _ in range(2):
+            model(ones(2, 2)).sum().backward()
+
+    def train(bug):
+        model = DistributedDataParallel(layer(2, 2))
+        for _ in range(3):
+            epoch(model)
+            accuracy = torch.tensor(float(dist.get_rank() == 1))
+            if not bug:
+                dist.all_reduce(accuracy)
+            if accuracy > 0.5:
+                break
+        if ending is MismatchError:
+            dist.barrier()
+
+    report = " ".join(str(verdict(train, ending)).split())
+    assert "Rank 1 may have left the loop early" in report
+    assert ("(`if accuracy > 0.5:`)" in report, "join()" in report) == (True, False)
+
+
+def test_a_rank_that_exits_in_the_loop():
+    def train():
+        for step in range(3):
+            dist.all_reduce(ones(1))
+            if step == 1 and dist.get_rank() == 1:
+                sys.exit()
+
+    with pytest.raises(DesertionError, match=r"may\s+have\s+left(?s:.*)`if\s+step\s+==\s+1"):
+        fakepg.spawn(train, 2)
+
+
+def test_a_loop_that_a_rank_never_entered_is_not_one_that_it_left():
+    def train(bug):
+        dist.barrier()
+        if dist.get_rank() == 0 or not bug:
+            for step in range(3):
+                dist.all_reduce(ones(1))
+                if step == 1:
+                    break
+
+    assert "branch" not in str(verdict(train, DesertionError))
+
+
+def test_uneven_inputs_are_not_blamed_on_a_branch_that_no_rank_took():
+    def train(bug):
+        model = DistributedDataParallel(nn.Linear(2, 2))
+        for epoch in range(3):
+            batches = iter(ones(2 if bug and dist.get_rank() == 1 else 3, 2))
+            while True:
+                try:
+                    model(next(batches)).sum().backward()
+                except StopIteration:
+                    break
+            dist.barrier()
+            if epoch == 1:
+                break
+
+    report = str(verdict(train, MismatchError))
+    assert ("model.join()" in report, "branch" in report) == (True, False)
 
 
 def test_an_encoder_that_runs_only_where_the_batch_has_images():

@@ -1,13 +1,14 @@
 """From the ranks' snapshots to an error that explains them."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from fakepg._launch.raised import Raised
 from fakepg._model import DeadlockError, DesertionError, MismatchError, Op, WorldError, text
-from fakepg._world.snapshot import NEW_GROUP, Pending
-from fakepg._world.verdict import advice, fields, layout, libraries, parting, wrappers
+from fakepg._world.snapshot import NEW_GROUP, Pending, Stack
+from fakepg._world.verdict import advice, early_exits, fields, layout, libraries, parting, wrappers
 from fakepg._world.verdict.parting import Parting
 from fakepg._world.verdict.rank_view import RankView
 
@@ -60,11 +61,29 @@ def mismatch(views: Views) -> MismatchError | None:
         closings, parted = [cause], parted if parted and parted.before_the_fault else None
     elif (maker := libraries.maker([call for _, call in met])) and field != "kind":
         closings = [libraries.about_mismatch(maker, field)] * len(closings)
-    if {op.phase for op in ops.values()} == {"backward", None} and not cause:
+    if not cause and (left := _early_exit(ops, _last_agreed_at(parted))):
+        closings.append(left)
+    elif {op.phase for op in ops.values()} == {"backward", None} and not cause:
         closings.append(advice.UNEVEN_INPUTS)
     report = _report([headline, layout.rows(entries, len(views))], views, parted, *closings)
     common = _common(views, parted)
     return MismatchError(report, group=group, field=field, call=number, ops=ops, **common)
+
+
+def _last_agreed_at(parted: Parting | None) -> Stack:
+    """Where the call before the fault was made, if the ranks were in step until then."""
+    return parted.agreed_at if parted and not parted.before_the_fault else ()
+
+
+def _early_exit(ops: Mapping[int, Op], agreed_at: Stack) -> str | None:
+    """Advice if some ranks call from a loop, which others have left."""
+    sides: dict[Stack, list[int]] = {}
+    for rank, op in ops.items():
+        sides.setdefault(op.stack, []).append(rank)
+    for inside, outside in itertools.permutations(list(sides)[:4], 2):
+        if conditions := early_exits.around(inside, agreed_at, outside):
+            return advice.about_early_exits(sides[outside], conditions)
+    return None
 
 
 def _desertion(views: Views) -> DesertionError | None:
@@ -94,7 +113,10 @@ def _desertion(views: Views) -> DesertionError | None:
     parted = None if known else _parting_at(views, first_call)
     op = first_call.op if first_call else None
     closing = known
-    if op and op.phase == "backward" and not known:
+    conditions = early_exits.around(op.stack, _last_agreed_at(parted)) if op else []
+    if conditions and first.exit_status == 0:
+        closing = advice.about_early_exits(deserters, conditions)
+    elif op and op.phase == "backward" and not known:
         closing = advice.UNEVEN_INPUTS
     elif not known and not parted:
         paired = op and op.kind in ("send", "recv")

@@ -1,9 +1,9 @@
 """What to do about a fault: the last paragraphs of a report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from fakepg._backend import sites
-from fakepg._model import Op
+from fakepg._model import Frame, Op
 from fakepg._world.snapshot import NEW_GROUP, Pending
 from fakepg._world.verdict import layout
 from fakepg._world.verdict.parting import Parting
@@ -80,6 +80,18 @@ def about_parting(parting: Parting, world_size: int) -> Iterator[str | list[str]
             "ranks, such as a logged metric or the length of a loader. Make that equal on all."
         )
     yield agreed + SAME_CALLS + hint
+
+
+def about_early_exits(leavers: Collection[int], conditions: Sequence[Frame]) -> str | None:
+    if not conditions:
+        return None
+    places = " or ".join(f"{each} (`{layout.code(each)}`)" for each in conditions[:3])
+    return (
+        f"{layout.ranks(leavers).capitalize()} may have left the loop early, by the branch at "
+        f"{places}. Every rank must take it in the same step: all_reduce the value that it tests, "
+        "or broadcast one rank's decision. If the ranks do agree there, some had fewer batches: "
+        "give all the same number."
+    )
 
 
 def about_waits(views: Sequence[RankView]) -> str | None:

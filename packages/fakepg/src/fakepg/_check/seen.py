@@ -67,6 +67,8 @@ class Sample:
     """Where the ranks have yet to add their gradients up, the whole is this times their mean."""
     gradient_sketch: Array | Pending | None = None
     change_sketch: Array | Pending | None = None
+    update_sketch: Array | Pending | None = None
+    weights_sketch: Array | None = None
 
     def is_along(self, other: "Sample", tolerance: float) -> bool:
         """Whether the two gradients are equal, or multiples, or terms of one sum."""

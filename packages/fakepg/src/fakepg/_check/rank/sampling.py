@@ -37,6 +37,7 @@ class Sampler:
         self._copies: dict[Key, weakref.ref[Tensor]] = {}
         self._starts: dict[Key, tuple[Array, Array]] = {}
         self._slopes: dict[Key, Array] = {}
+        self._befores: dict[Key, Array] = {}
 
     def pieces_of(self, tensor: Tensor) -> dict[Key, slice]:
         return self._parts[id(tensor)][1]
@@ -110,6 +111,7 @@ class Sampler:
                     sample.direction = sketches.direction(slope)
                 if key in self._starts:
                     term = self._slopes[key] = slope * ((share or 1) / each.scale)
+                    self._befores[key] = values[elements].copy()
                     sample.gradient_sketch = self._sketch(key, term, share)
 
     def _sketch(self, key: Key, values: Array, share: float | None) -> Array | Pending:
@@ -122,7 +124,12 @@ class Sampler:
                 values = reading.numbers(tensor)
             for key, elements in pieces.items():
                 (sample := step.samples[key]).after = sketches.digest(values[elements])
+                if key in self._starts:
+                    sample.weights_sketch = sketches.sketch(values[elements], self._starts[key][1])
                 if (slope := self._slopes.get(key)) is not None:
+                    update = np.subtract(values[elements], self._befores[key], dtype=np.float64)
+                    update *= np.abs(slope) if sample.share is None else 1
+                    sample.update_sketch = self._sketch(key, update, sample.share)
                     change = np.subtract(values[elements], self._starts[key][0], dtype=np.float64)
                     change *= np.abs(slope) if sample.share is None else 1
                     sample.change_sketch = self._sketch(key, change, sample.share)

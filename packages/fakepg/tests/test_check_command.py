@@ -151,6 +151,7 @@ def compared(script, capsys):
         ([], [], 0, "4 parameters agree in 4 steps, within the rounding of float32"),
         (["bfloat16"], ["bfloat16"], 0, "within the rounding of bfloat16"),
         (["own tokens"], ["own tokens"], 1, "first differ in step 1: the gradients of 4 of 4"),
+        (["own tokens"], ["own tokens"], 1, "The batches may differ"),
         ([], ["sum"], 1, "step 2: the gradients of 4 of 4 parameters"),
         ([], ["sum"], 1, "4.00 times: summed where a mean was meant? <b>.weight, <b>.bias"),
         ([], ["faster"], 1, "2.00 times: another learning rate?"),
@@ -160,6 +161,66 @@ def compared(script, capsys):
 def test_values_of_two_runs(compared, ours, theirs, status, words):
     found, printed = compared(ours, theirs)
     assert (found, words in printed) == (status, True), printed
+
+
+# A run with no words saves after step 2. The words choose how a run resumes from that.
+RESUMING = """
+import sys, torch, torch.distributed as dist
+from torch import nn
+dist.init_process_group("gloo")
+rank, size, has = dist.get_rank(), dist.get_world_size(), sys.argv.__contains__
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
+x, y, first = torch.randn(6, 8, 6).chunk(size, 1)[rank], torch.randn(3), 0
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+if has("resume"):
+    weights, state = torch.load("saved")
+    if has("no bias"):
+        del weights["2.bias"]
+    model.load_state_dict(weights, strict=False)
+    if not has("no optimizer"):
+        optimizer.load_state_dict(state)
+    first = 0 if has("no position") else 2
+wrapped = nn.parallel.DistributedDataParallel(model)
+for step in range(first, 2 if has("stop") else 5):
+    (wrapped(x[step]) - y).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    if step == 1 and not has("resume"):
+        torch.save((model.state_dict(), optimizer.state_dict()), "saved")
+"""
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "status", "words"),
+    [
+        ([], [], 0, ["4 parameters agree in 3 steps", "from the first's weights after step 2"]),
+        ([], ["no position"], 1, ["in step 3: the gradients", "batches may differ", "in the data"]),
+        ([], ["no optimizer"], 1, ["in step 3: the updates", "the state of its optimizer"]),
+        ([], ["no bias"], 1, ["different weights, in 1 of 4 parameters: 2.bias", "after step 2"]),
+        (["stop"], [], 1, ["after step 2, its last. They have no step in common"]),
+    ],
+)
+def test_values_of_a_resumed_run(compared, script, ours, theirs, status, words):
+    script.write_text(RESUMING)
+    found, printed = compared(ours, ["resume", *theirs])
+    assert (found, [each for each in words if each not in printed]) == (status, []), printed
+    assert ("batches may differ" in printed) == ("no position" in theirs)
+    assert main(["diff", "--values", "4", "1"]) == status
+
+
+def test_values_that_were_saved_without_each_steps_weights(compared, script, tmp_path, capsys):
+    script.write_text(RESUMING)
+    compared([], ["resume"])
+    for name in ("1", "4"):
+        *lines, last = gzip.decompress((tmp_path / name).read_bytes()).splitlines()
+        for step in (end := json.loads(last))["values"]["steps"]:
+            del step["weights"], step["updates"]
+        older = b"\n".join([*lines, json.dumps(end).encode(), b""])
+        (tmp_path / f"old-{name}").write_bytes(gzip.compress(older))
+    assert main(["diff", "--values", "old-1", "1"]) == main(["diff", "--values", "1", "old-4"]) == 0
+    assert main(["diff", "--values", "old-1", "4"]) == 1
+    assert "The runs start from different weights" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """A run's values, in a form that does not depend on how its model was split."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fakepg._model.schema import Signed
 
@@ -12,8 +12,12 @@ absolute values, of the values, and then of the values with each of `PROJECTIONS
 An element's signs come from a hash of the weight that it started with, and not from its place.
 It is empty if a value is not finite."""
 
+Moments = tuple[Signed, ...]
+"""The first three sums of a sketch, which do not depend on the weights that a run started with."""
+
 SQUARES, ABSOLUTE, TOTAL = range(3)
-SKETCH_LENGTH = 3 + PROJECTIONS
+MOMENTS = 3
+SKETCH_LENGTH = MOMENTS + PROJECTIONS
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,10 @@ class Step:
     changes: dict[str, Sketch]
     """Of the parameters since the start, after this step. Each element's is multiplied by the size
     of its gradient, since Adam makes a full step even of a gradient that is only rounding."""
+    weights: dict[str, Moments] = field(default_factory=dict)
+    """The parameters after this step. An older file has none."""
+    updates: dict[str, Moments] = field(default_factory=dict)
+    """As `changes`, but of this step alone. An older file has none."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +52,13 @@ class Values:
     steps: tuple[Step, ...]
 
     def is_whole(self) -> bool:
-        named = [each for step in self.steps for each in (step.gradients, step.changes)]
-        sketches = [each.weights for each in self.parameters.values()]
-        sketches += [sketch for each in named for sketch in each.values()]
-        return all(each.keys() <= self.parameters.keys() for each in named) and all(
-            not each or (len(each) == SKETCH_LENGTH and min(each[:TOTAL]) >= 0) for each in sketches
+        sketched = [each for step in self.steps for each in (step.gradients, step.changes)]
+        sketched.append({name: each.weights for name, each in self.parameters.items()})
+        summed = [each for step in self.steps for each in (step.weights, step.updates)]
+        return all(
+            name in self.parameters
+            and (not sums or (len(sums) == length and min(sums[:TOTAL]) >= 0))
+            for tables, length in ((sketched, SKETCH_LENGTH), (summed, MOMENTS))
+            for table in tables
+            for name, sums in table.items()
         )

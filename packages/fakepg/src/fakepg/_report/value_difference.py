@@ -1,18 +1,38 @@
 """`fakepg diff --values`: where two runs' numbers part, whatever their sizes and layouts."""
 
 import math
+import statistics
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from fakepg._model import text
 from fakepg._model.precision import NOISE, least_precise, tolerance
-from fakepg._model.values import ABSOLUTE, PROJECTIONS, SQUARES, TOTAL, Sketch, Step, Values
+from fakepg._model.values import (
+    ABSOLUTE,
+    MOMENTS,
+    PROJECTIONS,
+    SQUARES,
+    TOTAL,
+    Sketch,
+    Start,
+    Step,
+    Values,
+)
 
 _GROWTH = 10
 """Rounding feeds on itself from step to step, by less than this factor. A fault shows as a jump."""
 _MOST_TOLERANCE = 0.5
 _UPDATES = 3
 """An optimizer that normalises gradients magnifies their rounding by about this much."""
+_TURNED = "another direction"
+_OTHER_BATCHES = (
+    "The batches may differ: gradients point in another direction if the runs draw other data or "
+    "other dropout masks in that step."
+)
+_TO_RESTORE = {
+    "gradients": "A resumed run must restore its place in the data, and its random generators.",
+    "changes": "A resumed run must restore the state of its optimizer and of its scheduler.",
+}
 
 Pairs = list[tuple[str, str]]
 
@@ -23,12 +43,76 @@ class Difference(NamedTuple):
 
 
 def compare(a: Values, b: Values) -> Difference:
-    dtype = least_precise([a.dtype, b.dtype])
-    close, pairs = tolerance([dtype]), _paired(a, b)
-    starts = [
+    pairs = _paired(a, b)
+    if pairs and not _started_apart(a, b, pairs):
+        return _compare(a, b, pairs)
+    for whole, resumed, names in ((a, b, ("first", "second")), (b, a, ("second", "first"))):
+        if not (skipped := _steps_before(resumed, whole)):
+            continue
+        opening = f"The {names[1]} run resumes from the {names[0]}'s weights after step {skipped}"
+        if skipped == len(whole.steps):
+            return Difference(
+                True, text.report(f"{opening}, its last. They have no step in common.")
+            )
+        a, b = _after(a, skipped if a is whole else 0), _after(b, skipped if b is whole else 0)
+        differs, report = _compare(a, b, _paired(a, b), skipped)
+        note = text.report(f"{opening}, and steps are numbered as in the {names[0]}.")
+        return Difference(differs, f"{report}\n\n{note}")
+    return _compare(a, b, pairs)
+
+
+def _started_apart(a: Values, b: Values, pairs: Pairs) -> list[str]:
+    close = tolerance([a.dtype, b.dtype])
+    return [
         n for n, m in pairs if _distance(a.parameters[n].weights, b.parameters[m].weights) > close
     ]
-    if starts:
+
+
+def _steps_before(resumed: Values, whole: Values) -> int:
+    """After how many steps `whole` has the weights that `resumed` starts with, or else 0."""
+    if resumed.parameters.keys() == whole.parameters.keys():
+        candidates = {name: [name] for name in resumed.parameters}
+    else:
+        candidates = {
+            name: [other for other, each in whole.parameters.items() if each.size == start.size]
+            for name, start in resumed.parameters.items()
+        }
+
+    def gap(weights: Mapping[str, Sketch]) -> tuple[float, float]:
+        """The median decides, so that a parameter that was not loaded does not hide the step."""
+        gaps = []
+        for name, start in resumed.parameters.items():
+            others = [weights.get(other, ())[:MOMENTS] for other in candidates[name]]
+            gaps.append(min([1, *(_distance(start.weights[:MOMENTS], each) for each in others)]))
+        return statistics.median_high(gaps or [1]), sum(gaps)
+
+    starts = {name: each.weights for name, each in whole.parameters.items()}
+    found = [gap(each) for each in (starts, *(step.weights for step in whole.steps))]
+    is_close = min(found)[0] <= tolerance([resumed.dtype, whole.dtype])
+    return found.index(min(found)) if is_close else 0
+
+
+def _after(values: Values, skipped: int) -> Values:
+    """The rest of a run, with only those sums that do not depend on where it started."""
+    parameters = {}
+    for name, start in values.parameters.items():
+        sums = values.steps[skipped - 1].weights.get(name, ()) if skipped else start.weights
+        is_constant = bool(sums) and math.isclose(
+            sums[TOTAL] * sums[TOTAL], start.size * sums[SQUARES], rel_tol=1e-8
+        )
+        parameters[name] = Start(start.size, sums[:MOMENTS], is_constant)
+    steps = [
+        Step(step.loss, {n: each[:MOMENTS] for n, each in step.gradients.items()}, step.updates)
+        for step in values.steps[skipped:]
+    ]
+    return Values(values.dtype, parameters, tuple(steps))
+
+
+def _compare(a: Values, b: Values, pairs: Pairs, skipped: int = 0) -> Difference:
+    """`skipped` steps came before these, in one of the runs."""
+    dtype = least_precise([a.dtype, b.dtype])
+    close = tolerance([dtype])
+    if starts := _started_apart(a, b, pairs):
         headline = f"The runs start from different weights, in {_share(len(starts), pairs)}:"
         advice = (
             "Their steps cannot be compared. Give both the same weights: build the whole model "
@@ -48,9 +132,13 @@ def compare(a: Values, b: Values) -> Difference:
         sizes = {name: a.parameters[name].size for name, _ in pairs}
         worst = 0.0
         for field, room in (("gradients", allowed), ("changes", _UPDATES * allowed)):
+            if skipped and field == "changes" and not (ours.changes and theirs.changes):
+                continue  # An older file lacks them.
             errors = _errors(pairs, sizes, getattr(ours, field), getattr(theirs, field), close)
             if wrong := [pair for pair in pairs if errors[pair] > min(room, _MOST_TOLERANCE)]:
-                found = _describe(count, field, ours, theirs, wrong, pairs, errors, room)
+                found = _describe(skipped + count, field, ours, theirs, wrong, pairs, errors, room)
+                if skipped:
+                    found.append(_TO_RESTORE[field])
                 return Difference(True, text.report(*parts, *found))
             worst = max(worst, *errors.values(), 0) if field == "gradients" else worst
         allowed = min(max(allowed, _GROWTH * worst), _MOST_TOLERANCE)
@@ -58,7 +146,8 @@ def compare(a: Values, b: Values) -> Difference:
             ending = " By then rounding has grown too large to compare later ones."
             break
     if not ending and len(a.steps) != len(b.steps):
-        ending = f" The runs have {len(a.steps):,} and {len(b.steps):,} steps."
+        ending = f" The runs have {len(a.steps):,} and {len(b.steps):,} steps"
+        ending += f" after step {skipped}." if skipped else "."
     agree = f"{text.counted(len(pairs), 'parameter')} agree in {text.counted(count, 'step')}"
     return Difference(
         bool(alone),
@@ -78,14 +167,16 @@ def _distance(a: Sketch, b: Sketch, factor: float = 1) -> float:
     """About how far `b` is from `factor` times `a`, as a share of the longer."""
     if not (a and b):
         return 0 if a == b else math.inf
-    ours = [factor * each for each in a[TOTAL + 1 :]]
-    root = math.sqrt(PROJECTIONS)
+    # Without projections, only the plain sum shows a direction.
+    projections = slice(MOMENTS, None) if min(len(a), len(b)) > MOMENTS else slice(TOTAL, MOMENTS)
+    ours = [factor * each for each in a[projections]]
+    root = math.sqrt(len(ours))
     scale = max(abs(factor) * _length(a), _length(b), math.hypot(*ours) / root)
     mass = max(abs(factor) * a[ABSOLUTE], b[ABSOLUTE])
     if not (scale and mass):
         return 0
     return max(
-        math.dist(ours, b[TOTAL + 1 :]) / root / scale,
+        math.dist(ours, b[projections]) / root / scale,
         abs(abs(factor) * _length(a) - _length(b))
         / max(abs(factor) * _length(a), _length(b), 1e-300),
         abs(abs(factor) * a[ABSOLUTE] - b[ABSOLUTE]) / mass,
@@ -137,7 +228,7 @@ def _errors(
     close: float,
 ) -> dict[tuple[str, str], float]:
     """Zero for a small one whose error is only the rounding of something that should be zero."""
-    zeros: Sketch = (0,) * (TOTAL + 1 + PROJECTIONS)  # type: ignore[assignment]
+    zeros: Sketch = (0,) * (MOMENTS + PROJECTIONS)  # type: ignore[assignment]
     both = {(n, m): (a.get(n, zeros), b.get(m, zeros)) for n, m in pairs}
     typical = {
         pair: max(map(_length, each)) / math.sqrt(sizes[pair[0]] or 1)
@@ -164,7 +255,7 @@ def _describe(
     factors: list[float] = []
     for pair in wrong:
         ours, theirs = getattr(a, field).get(pair[0]), getattr(b, field).get(pair[1])
-        words = "another direction"
+        words = _TURNED
         if ours == () or theirs == ():
             words = f"not finite in the {'second' if ours else 'first'}"
         elif not (ours and _length(ours) and theirs and _length(theirs)):
@@ -190,6 +281,7 @@ def _describe(
         "Against the first run's, the second's are:",
         rows,
         f"In that step the loss is {losses[0]} in the first run, and {losses[1]} in the second.",
+        _OTHER_BATCHES if field == "gradients" and _TURNED in by_words else "",
     ]
 
 

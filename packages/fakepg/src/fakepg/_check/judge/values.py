@@ -1,6 +1,8 @@
 """Adds the ranks' sketches up to those of whole parameters, with each replica counted once."""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +11,16 @@ from fakepg._check.judge.layout import Layout
 from fakepg._check.seen import Array, Pending, Sample
 from fakepg._model.precision import least_precise
 from fakepg._model.schema import Signed
-from fakepg._model.values import Sketch, Start, Step, Values
+from fakepg._model.values import MOMENTS, Sketch, Start, Step, Values
+
+
+class _Sketches(NamedTuple):
+    """Of one shard in one step."""
+
+    gradient: Array | None
+    change: Array | None
+    update: Array | None
+    weights: Array | None
 
 
 def of(layout: Layout) -> Values:
@@ -21,32 +32,53 @@ def of(layout: Layout) -> Values:
     steps = []
     for index in range(min((len(s.steps) for s in layout.seens.values() if s.steps), default=0)):
         ours = {rank: seen.steps[index] for rank, seen in layout.seens.items() if seen.steps}
-        gradients, changes = {}, {}
+        found: dict[str, list[_Sketches]] = {}
         for name, parts in named.items():
             samples = [
                 [s for r in ranks if (s := ours[r].samples.get(key))] for key, ranks in parts
             ]
-            found = [_sketches(each) for each in samples if each]
-            gradients[name] = _total([gradient for gradient, _ in found])
-            changes[name] = _total([change for _, change in found])
+            found[name] = [_sketches(each) for each in samples if each]
         losses = [step.loss for step in ours.values() if step.loss is not None]
         loss = sum(losses) / len(losses) if losses else math.nan
-        known = ({n: s for n, s in each.items() if s is not None} for each in (gradients, changes))
-        steps.append(Step(Signed(loss) if abs(loss) < 1e100 else None, *known))
+        steps.append(
+            Step(
+                loss=Signed(loss) if abs(loss) < 1e100 else None,
+                gradients=_totals(found, lambda shard: shard.gradient),
+                changes=_totals(found, lambda shard: shard.change),
+                weights=_totals(found, lambda shard: shard.weights, MOMENTS),
+                updates=_totals(found, lambda shard: shard.update, MOMENTS),
+            )
+        )
     dtype = least_precise(each for seen in layout.seens.values() for each in seen.dtypes)
     return Values(dtype, parameters, (*steps,))
 
 
-def _sketches(replicas: list[Sample]) -> tuple[Array | None, Array | None]:
-    """Of a shard's gradient and of its change."""
-    gradient, change = replicas[0].gradient_sketch, replicas[0].change_sketch
+def _sketches(replicas: list[Sample]) -> _Sketches:
+    first = replicas[0]
+    gradient, whole = first.gradient_sketch, None
     if isinstance(gradient, Pending):
         terms = [each.gradient_sketch for each in replicas]
         whole = np.mean([each.values for each in terms if isinstance(each, Pending)], axis=0)
         gradient = sketches.sketch(whole, gradient.signs)
-        if isinstance(change, Pending):
-            change = sketches.sketch(change.values * np.abs(whole), change.signs)
-    return gradient, None if isinstance(change, Pending) else change
+
+    def settled(change: Array | Pending | None) -> Array | None:
+        if not isinstance(change, Pending):
+            return change
+        if whole is None:
+            return None
+        return sketches.sketch(change.values * np.abs(whole), change.signs)
+
+    change, update = settled(first.change_sketch), settled(first.update_sketch)
+    return _Sketches(gradient, change, update, first.weights_sketch)
+
+
+def _totals(
+    shards: dict[str, list[_Sketches]],
+    choose: Callable[[_Sketches], Array | None],
+    length: int | None = None,
+) -> dict[str, Sketch]:
+    totals = {name: _total([choose(each) for each in parts]) for name, parts in shards.items()}
+    return {name: total[:length] for name, total in totals.items() if total is not None}
 
 
 def _total(parts: list[Array | None]) -> Sketch | None:

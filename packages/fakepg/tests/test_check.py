@@ -263,7 +263,19 @@ def test_a_loader_with_no_distributed_sampler():
         sampler = None if is_broken else DistributedSampler(rows)
         train_on(DataLoader(rows, batch_size=2, sampler=sampler))  # here
 
-    assert only_finding(job, "same-data", 4).ranks == (0, 1, 2, 3)
+    finding = only_finding(job, "same-data", 4)
+    assert (finding.ranks, finding.summary.startswith("ranks 0-3 average")) == ((0, 1, 2, 3), True)
+
+
+def test_pairs_of_ranks_with_the_same_batches_are_named():
+    def job(is_broken):
+        rows = torch.arange(128.0).view(16, 8).sin()
+        part = dist.get_rank() % 2 if is_broken else dist.get_rank()
+        train_on(DataLoader(rows[part::4], batch_size=2))  # here
+
+    finding = only_finding(job, "same-data", 4)
+    assert finding.summary.startswith("ranks 0, 2 average their gradients")
+    assert (finding.summary.endswith("; so did ranks 1, 3"), finding.ranks) == (True, (0, 1, 2, 3))
 
 
 @pytest.mark.parametrize("module", ["random", "numpy"])
@@ -534,7 +546,6 @@ def test_it_changes_no_result():
         train(model := DistributedDataParallel(nn.Sequential(linear(), nn.Dropout())))
         return model.state_dict(), torch.rand(1), torch.rand(1, device="cuda")
 
-    from fakepg import spawn
-
-    found = check_function(job, 2, (), device=Device("emulate"))[1]
-    torch.testing.assert_close(found, spawn(job, 2, cuda=True), rtol=0, atol=0)
+    config = spawn.config_for(2, checks=True, cuda="virtual")
+    found = spawn.returned_by(spawn.run_function(job, config))
+    torch.testing.assert_close(found, spawn.spawn(job, 2, cuda=True), rtol=0, atol=0)

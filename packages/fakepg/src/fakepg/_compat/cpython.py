@@ -11,12 +11,24 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 frame_at = sys._getframe
-frames_by_thread: Any = sys._current_frames
 EXIT_AT_ONCE = ("os", "_exit")
 RUN_THREAD = ("threading:Thread", "_bootstrap_inner")
+
+
+def frames_by_thread() -> dict[int | None, FrameType]:
+    """The innermost frame of the main thread, and of every other but the calling one.
+
+    The caller's own frame would make a cycle with its variable for the result. Until the garbage
+    collector ran, that would keep every thread's frames, and the tensors in their variables.
+    """
+    frames: dict[int | None, FrameType] = {**sys._current_frames()}  # type: ignore[dict-item]
+    if threading.current_thread() is not threading.main_thread():
+        del frames[threading.get_ident()]
+    return frames
 
 
 def handled_by(thread: threading.Thread) -> BaseException | None:

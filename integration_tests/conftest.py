@@ -5,6 +5,7 @@ import sys
 import backends
 import pytest
 import torch.distributed as dist
+import warm
 from backends import ON_GPUS, ON_THE_CPU
 
 from fakepg._compat.internals import has_gpu
@@ -14,6 +15,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side.
 
 
 def pytest_configure(config):
+    warm.remember_environment()
     if os.environ.get("FAKEPG_REQUIRE_GPU") == "1" and not has_gpu():
         raise pytest.UsageError("FAKEPG_REQUIRE_GPU=1, and this build of torch sees no GPU")
 

@@ -1,11 +1,10 @@
 """Runs the Python examples of each page, in order: its tests under pytest, the rest as a script."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+import warm
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("packages/*/README.md"), *ROOT.glob("docs/*.md")]
@@ -22,10 +21,7 @@ def test_the_examples_run(page, tmp_path):
     for runner, are_tests in (([], False), (["-m", "pytest"], True)):
         if blocks := [block for block in examples(page) if ("def test_" in block) == are_tests]:
             (tmp_path / "test_page.py").write_text("\n".join(blocks))
-            command = [sys.executable, *runner, "test_page.py"]
-            done = subprocess.run(
-                command, cwd=tmp_path, capture_output=True, text=True, timeout=200
-            )
+            done = warm.python(*runner, "test_page.py", cwd=tmp_path)
             assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -34,7 +30,8 @@ def test_the_drawings_are_the_real_ones(page):
     command, shown = re.search(
         r"\$ python (-m .*?)\n(.*?)```", (ROOT / page).read_text(), re.S
     ).groups()
-    assert subprocess.check_output([sys.executable, *command.split()], text=True) == shown
+    done = warm.python(*command.split())
+    assert (done.returncode, done.stdout) == (0, shown), done.stderr
 
 
 def test_ci_runs_the_readmes_test_command():
@@ -48,12 +45,6 @@ def test_ci_runs_the_readmes_test_command():
 def test_the_reports_are_the_real_ones(page, name):
     pattern = rf"\$ fakepg ({name} .*?)\n(.*?)(?:\.\.\.\n)?```"
     command, shown = re.search(pattern, (ROOT / page).read_text(), re.S).groups()
-    done = subprocess.run(
-        [sys.executable, "-m", "fakepg", *command.split()],
-        cwd=ROOT,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
+    done = warm.cli(*command.split(), cwd=ROOT, merged=True)
     assert done.returncode == 1
     assert shown in done.stdout

@@ -1,11 +1,10 @@
 import collections
 import math
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+import warm
 
 import fakepg
 
@@ -42,10 +41,7 @@ def traffic_of_a_step(dp, tp, layers, dim, hidden, vocab, batch, tokens):
 def test_it_trains_and_sends_what_its_sizes_predict(world_size, tmp_path):
     out = tmp_path / "run.fakepg"
     flags = [f"--{name}={value}" for name, value in {**SIZES, "steps": 2}.items()]
-    launcher = [sys.executable, "-m", "fakepg", "mirror", f"--world-size={world_size}"]
-    done = subprocess.run(
-        [*launcher, "--out", out, EXAMPLE, *flags], capture_output=True, text=True
-    )
+    done = warm.cli("mirror", f"--world-size={world_size}", "--out", out, EXAMPLE, *flags)
     assert done.returncode == 0, done.stderr
     losses = [float(loss) for loss in re.findall(r"step \d: loss (\S+)", done.stdout)]
     assert [math.isfinite(loss) for loss in losses] == [True, True]

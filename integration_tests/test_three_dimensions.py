@@ -3,13 +3,12 @@
 import dataclasses
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import warm
 from backends import run
 
 import fakepg
@@ -83,9 +82,7 @@ def test_other_schedules_and_sizes_match_too(backend, schedule, pp, dp, tp):
 
 
 def launch(out, *words, schedule="one_f_one_b"):
-    command = [sys.executable, "-m", "fakepg", *words, f"--out={out}", EXAMPLE]
-    command += ["--steps=3", f"--schedule={schedule}"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    done = warm.cli(*words, f"--out={out}", EXAMPLE, "--steps=3", f"--schedule={schedule}")
     assert done.returncode == 0, done.stderr
     return fakepg.load(out), done.stdout
 

@@ -2,14 +2,13 @@
 
 import re
 import runpy
-import subprocess
-import sys
 import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import warm
 from backends import run
 
 import disttypes
@@ -144,9 +143,8 @@ def test_each_reduction_that_is_left_out_or_doubled_raises():
 @pytest.mark.slow
 def test_check_finds_nothing_also_after_a_resume(tmp_path):
     for verb in ("run", "check"):
-        command = [sys.executable, "-m", "fakepg", verb, "--nproc-per-node=8", str(EXAMPLE)]
-        command += ["--steps=3", "--checkpoint=saved"]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=280, cwd=tmp_path)
+        words = [verb, "--nproc-per-node=8", EXAMPLE, "--steps=3", "--checkpoint=saved"]
+        done = warm.cli(*words, cwd=tmp_path, timeout=280)
         assert done.returncode == 0, done.stdout + done.stderr
     assert "step 3:" in done.stdout
     assert "not checked" not in (done.stdout + done.stderr).lower()

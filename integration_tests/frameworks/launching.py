@@ -8,6 +8,7 @@ import sys
 import tempfile
 
 import torch.distributed as dist
+import warm
 
 # The frameworks must reach for nothing outside of this machine.
 ALONE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled"}
@@ -15,15 +16,7 @@ SECONDS = 280
 
 
 def under_fakepg(folder, *words, **environment):
-    return subprocess.run(
-        [sys.executable, "-m", "fakepg", *map(str, words)],
-        cwd=folder,
-        env={**os.environ, **ALONE, **environment},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=SECONDS,
-    )
+    return warm.cli(*words, cwd=folder, env={**ALONE, **environment}, merged=True, timeout=SECONDS)
 
 
 def on_gloo(folder, size, *words):

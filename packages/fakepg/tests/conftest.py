@@ -1,10 +1,11 @@
+import functools
 import os
-import subprocess
 import sys
 import textwrap
 
 import pytest
 import torch.distributed as dist
+import warm
 from hypothesis import HealthCheck, settings
 
 from fakepg._backend import groups
@@ -23,6 +24,7 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else
 def pytest_configure(config):
     # Old names of calls that every supported torch has.
     config.addinivalue_line("filterwarnings", "ignore:`torch.distributed:FutureWarning")
+    warm.remember_environment()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -48,24 +50,21 @@ def no_group_left(monkeypatch):
 
 @pytest.fixture
 def python(tmp_path):
-    """Runs Python with these arguments in `tmp_path`, after writing `script` to train.py."""
+    """Runs Python with these arguments in `tmp_path`, after writing `script` to train.py.
 
-    def run(*arguments, script=None, stdin="", **environment):
+    Other keywords are environment variables. The process is new, unless `fresh=False` asks for a
+    fork of a warm one: see `test_support/warm.py`.
+    """
+
+    def run(*arguments, script=None, stdin="", fresh=True, **environment):
         if script is not None:
             (tmp_path / "train.py").write_text(textwrap.dedent(script).lstrip())
-        return subprocess.run(
-            [sys.executable, *map(str, arguments)],
-            cwd=tmp_path,
-            env={**os.environ, **environment},
-            input=stdin,
-            capture_output=True,
-            text=True,
-            timeout=240,
-        )
+        return warm.python(*arguments, cwd=tmp_path, env=environment, stdin=stdin, fresh=fresh)
 
     return run
 
 
 @pytest.fixture
 def cli(python):
-    return lambda *arguments, **settings: python("-m", "fakepg", *arguments, **settings)
+    """Runs `fakepg` likewise, but in a fork of a warm process unless `fresh=True`."""
+    return functools.partial(python, "-m", "fakepg", fresh=False)

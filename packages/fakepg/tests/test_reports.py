@@ -8,6 +8,7 @@ import sys
 from html.parser import HTMLParser
 
 import pytest
+import warm
 
 import fakepg
 from fakepg._cli import main
@@ -39,16 +40,8 @@ def folder(tmp_path_factory):
         ("world", "run --nproc-per-node=2", "", 8),
     ]:
         (folder / "train.py").write_text(padding + SCRIPT)
-        command = [
-            sys.executable,
-            "-m",
-            "fakepg",
-            *launch.split(),
-            f"--out={name}",
-            "train.py",
-            str(width),
-        ]
-        assert subprocess.run(command, cwd=folder).returncode == (name == "world")
+        done = warm.cli(*launch.split(), f"--out={name}", "train.py", width, cwd=folder)
+        assert done.returncode == (name == "world"), done.stderr
     return folder
 
 

@@ -58,7 +58,7 @@ def test_a_correct_script_runs_once_and_passes(cli, script, tmp_path):
 def test_a_finding_beside_a_verdict_is_printed_saved_and_shown(cli, script, tmp_path, capsys):
     done = cli("check", "--nproc-per-node=2", "--json=j", "--out=r", script, "drift", "hang")
     assert (done.returncode, "MismatchError" in done.stderr) == (1, True)
-    assert "1 finding in what ran, but the job did not finish" in done.stdout
+    assert done.stdout.strip().startswith("Failed: 1 finding, and the job did not finish")
     (found,) = json.loads((tmp_path / "j").read_text())["findings"]
     assert [found[key] for key in ("kind", "step", "ranks", "parameters")] == [
         *("replica-drift", 1, [0, 1], ["<b>.bias"])
@@ -100,6 +100,8 @@ def test_from_python(script):
     assert (found.kind, found.source.line) == ("replica-drift", 12)
     with pytest.raises(fakepg.MismatchError):
         fakepg.check(script, ["hang"], world_size=2)
+    both = fakepg.check(script, ["drift", "hang"], world_size=2)
+    assert (both.outcome, both.failure.kind) == ("failed", "MismatchError")
     with pytest.raises(ValueError, match="no script"):
         fakepg.check("absent.py", world_size=2)
 

@@ -41,7 +41,7 @@ def test_an_unchanged_script_with_torchruns_flags(cli, tmp_path):
             "",
             "raise KeyError(7)",
             1,
-            'Rank 1 raised:\nTraceback (most recent call last):\n  File "',
+            'exception: rank 1 raised KeyError\n\nTraceback (most recent call last):\n  File "',
         ),
         ("", "raise SystemExit(5)", 5, "rank 1 exited with status 5"),
         ("--timeout 2", "while True: pass", 1, "train.py:5 in <module>: while True: pass"),

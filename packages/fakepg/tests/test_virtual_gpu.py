@@ -1,10 +1,15 @@
 import importlib.util
+import os
 import sys
 
 import pytest
 import torch
 
 import fakepg
+from fakepg._compat import internals
+from fakepg._device import switch
+from fakepg._model import Config
+from fakepg._rank.rules import rules_for
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a real GPU is used as it is")
 
@@ -83,16 +88,9 @@ SCRIPT = """
 """
 
 
-@pytest.mark.parametrize(
-    ("command", "size", "core"),
-    [
-        ("run", "--nproc-per-node=2", "native"),
-        ("mirror", "--world-size=2", "native"),
-        ("mirror", "--world-size=2", "python"),
-    ],
-)
-def test_a_script_for_gpus_trains(cli, command, size, core):
-    done = cli(command, size, "train.py", script=SCRIPT, FAKEPG_CORE=core)
+@pytest.mark.parametrize("command", ["run --nproc-per-node=2", "mirror --world-size=2"])
+def test_a_script_for_gpus_trains(cli, command):
+    done = cli(*command.split(), "train.py", script=SCRIPT)
     assert done.returncode == 0, done.stderr
     assert "learns: True" in done.stdout
     assert "cuda runs on the CPU" in done.stderr.splitlines()[0]
@@ -106,41 +104,60 @@ def test_the_same_script_plans_and_writes_no_checkpoint(cli, tmp_path):
     assert not list(tmp_path.glob("*.pt"))
 
 
-ASK = "print(getattr(torch, 'cu' + 'da').is_available())"
-AS_TORCH = f"exec({ASK!r}, {{'__name__': 'torch.optim', 'torch': torch}})"
+ASK = """
+    import torch
+    torch.distributed.init_process_group("gloo")
+    print(getattr(torch, "cu" + "da").is_available(), torch.distributed.get_backend())
+"""
+
+
+@pytest.mark.parametrize("command", ["run", "mirror --world-size=1"])
+@pytest.mark.parametrize(("flags", "has_gpus"), [((), True), (("--cuda=off",), False)])
+def test_a_job_has_gpus_unless_told_not_to(cli, command, flags, has_gpus):
+    done = cli(*command.split(), *flags, "train.py", script=ASK)
+    assert f"{has_gpus} gloo\n" in done.stdout, done.stderr
+    assert ("cuda runs on the CPU" in done.stderr) == has_gpus
+
+
+def test_a_machine_with_a_gpu_gives_virtual_ones_unless_asked_for_its_own(monkeypatch):
+    with pytest.raises(ValueError, match="--cuda real found no GPU"):
+        switch.chosen("real")
+    monkeypatch.setattr(internals, "has_gpu", lambda: True)
+    assert [switch.chosen(word) for word in ("auto", "real")] == ["virtual", "real"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with switch.running(Config(cuda="real")):
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == "0"
+        assert rules_for("nccl", Config(cuda="real")).host is None
+    with switch.running(Config(cuda="off")):
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
 
 
 @pytest.mark.parametrize(
-    ("flags", "lines", "expected"),
+    ("line", "is_refused"),
     [
-        ((), f"'Not for cuda.'\n{AS_TORCH}  # cuda", "False"),
-        ((), f"torch.distributed.init_process_group(backend='gloo')\n{ASK}", "False"),
-        (
-            (),
-            f"torch.ones(1, requires_grad=True).backward()\n{ASK}\n"
-            "torch.ones(1, device=0, requires_grad=True).exp().backward()",
-            "True",
-        ),
-        *(
-            pytest.param(*each, marks=pytest.mark.slow)
-            for each in [
-                ((), f"import settings\n{AS_TORCH}", "True"),
-                ((), f"getattr(torch, 'cu' + 'da').set_device(0)\n{AS_TORCH}", "True"),
-                ((), f"getattr(torch, 'accel' + 'erator').is_available()\n{AS_TORCH}", "True"),
-                (("--cuda=off",), f"import settings\n{ASK}", "False"),
-                (("--cuda=emulate",), AS_TORCH, "True"),
-            ]
-        ),
+        ("torch.ones(1).cuda()", True),
+        ("torch.cuda.set_device(0)", True),
+        ("torch.distributed.init_process_group('nccl')", True),
+        ("torch.distributed.init_process_group('gloo'); torch.distributed.barrier()", False),
     ],
 )
-def test_a_job_has_gpus_once_anything_but_torch_looks_for_one(
-    cli, tmp_path, flags, lines, expected
-):
-    (tmp_path / "settings.py").write_text("DEVICE = 'cuda'")
-    done = cli("mirror", "--world-size=1", *flags, "train.py", script=f"import torch\n{lines}")
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.split()[0] == expected
-    assert ("cuda runs on the CPU" in done.stderr) == (expected == "True")
+def test_without_the_core_a_script_for_gpus_is_refused(cli, line, is_refused):
+    script = f"import torch\n{line}"
+    done = cli("mirror", "--world-size=2", "train.py", script=script, FAKEPG_CORE="python")
+    refusal = "the virtual GPU is part of fakepg's C++ core"
+    assert (done.returncode, refusal in done.stderr) == (is_refused, is_refused), done.stderr
+
+
+def test_a_function_that_asks_for_nccl_is_refused_host_tensors():
+    def total(device):
+        torch.distributed.init_process_group("nccl")
+        torch.cuda.set_device(torch.distributed.get_rank())
+        torch.distributed.all_reduce(x := torch.ones(1, device=device))
+        return x.item()
+
+    assert fakepg.spawn(total, 2, ("cuda",)) == [2, 2]
+    with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
+        fakepg.spawn(total, 2, ("cpu",))
 
 
 @pytest.mark.slow

@@ -19,7 +19,19 @@ struct Call : Request {
   std::vector<uint8_t> input, output, expected;
 };
 
-uint8_t byteOf(int call, int rank, size_t index) { return call + 31 * rank + index % 251; }
+constexpr size_t kPeriod = 251;
+
+uint8_t byteOf(int call, int rank, size_t index) { return call + 31 * rank + index % kPeriod; }
+
+// Appends byte(0) to byte(length - 1), which repeat. Copies leave the time to the protocol.
+void append(std::vector<uint8_t>& bytes, size_t length, const auto& byte) {
+  bytes.resize(bytes.size() + length);
+  uint8_t* const start = bytes.data() + bytes.size() - length;
+  for (size_t i = 0; i < std::min(length, kPeriod); ++i) start[i] = byte(i);
+  for (size_t done = kPeriod; done < length; done *= 2) {
+    std::copy_n(start, std::min(done, length - done), start + done);
+  }
+}
 
 void add(std::byte* total, const std::byte* next, size_t bytes) {
   for (size_t i = 0; i < bytes; ++i) total[i] = std::byte(uint8_t(total[i]) + uint8_t(next[i]));
@@ -31,7 +43,7 @@ Requests makeStep(int number, int rank, int kind, size_t length, uint64_t lane) 
   Requests step;
   const auto make = [&](size_t gives, size_t takes) -> Call& {
     auto& call = static_cast<Call&>(*step.emplace_back(std::make_shared<Call>()));
-    for (size_t i = 0; i < gives; ++i) call.input.push_back(byteOf(number, rank, i));
+    append(call.input, gives, [&](size_t i) { return byteOf(number, rank, i); });
     call.output.resize(takes);
     call.lane = lane;
     call.participant.offer = {
@@ -48,18 +60,18 @@ Requests makeStep(int number, int rank, int kind, size_t length, uint64_t lane) 
     Call& call = make(length, length);
     call.participant.offer.fold = add;
     read(call, 0, 0);
-    call.expected.resize(length);
-    for (int other = 0; other < kRanks; ++other) {
-      for (size_t i = 0; i < length; ++i) call.expected[i] += byteOf(number, other, i);
-    }
+    append(call.expected, length, [&](size_t i) {
+      uint8_t total = 0;
+      for (int other = 0; other < kRanks; ++other) total += byteOf(number, other, i);
+      return total;
+    });
   } else if (kind == 1) {
     Call& call = make(kRanks * length, kRanks * length);
     call.participant.offer.gives.assign(kRanks, length);
     for (int other = 0; other < kRanks; ++other) {
       read(call, other, other * length);
-      for (size_t i = 0; i < length; ++i) {
-        call.expected.push_back(byteOf(number, other, rank * length + i));
-      }
+      const size_t first = rank * length;
+      append(call.expected, length, [&](size_t i) { return byteOf(number, other, first + i); });
     }
   } else {
     Offer& send = make(length, 0).participant.offer;
@@ -69,7 +81,7 @@ Requests makeStep(int number, int rank, int kind, size_t length, uint64_t lane) 
     call.participant.offer.role = Offer::Role::receive;
     read(call, 0, 0);
     const int sender = (rank + kRanks - 1) % kRanks;
-    for (size_t i = 0; i < length; ++i) call.expected.push_back(byteOf(number, sender, i));
+    append(call.expected, length, [&](size_t i) { return byteOf(number, sender, i); });
   }
   return step;
 }

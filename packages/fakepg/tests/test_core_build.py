@@ -150,7 +150,7 @@ def test_a_binary_that_is_cut_short_is_not_loaded(cli, tmp_path, monkeypatch):
 
 
 def test_doctor_names_the_core_and_its_torch(cli):
-    done = cli("doctor")
+    done = cli("doctor", fresh=True)
     assert done.returncode == 0
     assert f"torch     {torch.__version__}" in done.stdout
     assert "core      C++\n" in done.stdout

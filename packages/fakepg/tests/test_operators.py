@@ -1,4 +1,4 @@
-import operator_sweep
+import operator_samples
 import pytest
 import torch
 
@@ -25,7 +25,7 @@ DTYPES = [
 )
 def test_the_samples_of_op_db_give_the_hosts_values(dtype, most_samples):
     ((agreeing, differing),) = fakepg.spawn(
-        operator_sweep.sweep, 1, (dtype, most_samples), cuda=True
+        operator_samples.sweep, 1, (dtype, most_samples), cuda=True
     )
     print(f"{agreeing} samples agree, and some of {[*differing]} do not")
     if dtype.is_complex:

@@ -1,10 +1,9 @@
 """One session of pytest. The name of each test in it starts with the outcome that it must have."""
 
 import re
-import subprocess
-import sys
 
 import pytest
+import warm
 
 LIBRARY = """
 RATE = 1
@@ -210,8 +209,7 @@ def session(tmp_path_factory):
     folder = tmp_path_factory.mktemp("session")
     (folder / "library.py").write_text(LIBRARY)
     (folder / "test_it.py").write_text(TESTS)
-    command = [sys.executable, "-m", "pytest", "-v", "-Werror::FutureWarning"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=240)
+    done = warm.python("-m", "pytest", "-v", "-Werror::FutureWarning", cwd=folder)
     return folder, done.stdout
 
 

@@ -58,7 +58,8 @@ def summed(x):
 
 def run(python, tmp_path, *flags):
     (tmp_path / "layer.py").write_text(LAYER)
-    return python("-m", "pytest", "train.py", "-rA", "-ppytester", *flags, script=TESTS).stdout
+    words = ["-m", "pytest", "train.py", "-rA", "-ppytester", *flags]
+    return python(*words, script=TESTS, fresh=False).stdout
 
 
 @pytest.mark.slow

@@ -1,13 +1,12 @@
 import collections
 import itertools
 import random
-import subprocess
-import sys
 from xml.etree import ElementTree
 
 import pytest
 import torch
 import torch.distributed as dist
+import warm
 
 import fakepg
 import pipecomm
@@ -291,8 +290,7 @@ def test_the_checker_and_world_mode_agree_on_random_orders_of_actions():
 
 
 def show(*arguments):
-    command = [sys.executable, "-m", "pipecomm", "show", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True)
+    return warm.python("-m", "pipecomm", "show", *arguments)
 
 
 def test_show_draws_text_and_svg(tmp_path):

@@ -88,6 +88,7 @@ def sweep(dtype, most_samples):
     from torch.testing._internal.common_methods_invocations import op_db
 
     warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # Tests run side by side, and waiting threads spin.
     agreeing, differing = 0, {}
     for info in op_db:
         if dtype not in info.supported_dtypes("cpu") & info.supported_dtypes("cuda"):

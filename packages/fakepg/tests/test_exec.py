@@ -202,7 +202,7 @@ FAILURES = {
     "a rank ends": ("dist.barrier() if rank else None", "DesertionError: rank 0 ended while"),
     "a rank raises": ("dist.barrier() if rank else 1 / 0", "ZeroDivisionError"),
     "a key is never set": ("dist.group.WORLD.get_group_store().get('k')", "waits for store key"),
-    "it is too slow": ("time.sleep(99)", "still running after its timeout"),
+    "it is too slow": ("time.sleep(99)", "still running after its timeout of 15 s"),
 }
 
 
@@ -230,7 +230,7 @@ def test_a_rank_that_raises_under_torchrun_is_left_to_torchrun(cli):
 @slow
 def test_a_command_that_waits_for_killed_ranks_is_ended(cli):
     script = forking("init()\ndist.recv(torch.ones(1), 1 - rank)") + "time.sleep(999)"
-    done = cli("exec", "--", sys.executable, "train.py", script=script)
+    done = cli("exec", "--", sys.executable, "train.py", script=script, FAKEPG_WAIT_SCALE="0.2")
     assert (done.returncode, "so it is ended" in done.stderr) == (1, True)
 
 

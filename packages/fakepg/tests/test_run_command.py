@@ -6,6 +6,7 @@ import textwrap
 import time
 
 import pytest
+import torch.distributed.run
 
 import fakepg
 from fakepg._cli import main
@@ -176,3 +177,37 @@ def test_a_verdict_leaves_no_folder_and_a_progress_bar_has_one_label(python, tmp
     )
     assert b"\n\r[rank 0] 0%\r[rank 0] 1%\n" in done.stderr
     assert (b"DeadlockError" in done.stderr, [*temporary.iterdir()]) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("words", "seen"), [("-- --n=1", "['--n=1']"), ("a -- b", "['a', '--', 'b']")]
+)
+def test_only_a_double_dash_just_after_the_script_is_dropped_as_by_torchrun(cli, words, seen):
+    done = cli("run", "train.py", *words.split(), script="import sys; print(sys.argv[1:])")
+    assert done.stdout == f"[rank 0] {seen}\n"
+    theirs = torch.distributed.run.parse_args(["train.py", *words.split()])
+    assert str(theirs.training_script_args) == seen
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "run --out u.py -m u",
+        "check --json u.py -m u",
+        "plan --world-size 2 --cluster c --out c u.py",
+    ],
+)
+def test_an_output_never_replaces_an_input(words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    inputs = {tmp_path / "u.py": "pass", tmp_path / "c": 'format = 1\nbase = "h100"'}
+    for path, text in inputs.items():
+        path.write_text(text)
+    assert main(words.split()) == 2
+    assert "would overwrite the" in capsys.readouterr().err
+    assert {path: path.read_text() for path in inputs} == inputs
+
+
+def test_a_plan_is_printed_in_a_locale_that_has_only_ascii(cli):
+    script = "import torch; torch.ones(8, device='cuda').exp()"
+    done = cli("plan", "--world-size=1", "train.py", script=script, PYTHONIOENCODING="ascii")
+    assert (done.returncode, "\\xb5s" in done.stdout) == (0, True), done.stderr

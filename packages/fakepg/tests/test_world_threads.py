@@ -265,12 +265,14 @@ SUSPECTS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("words", SUSPECTS)
-def test_what_cannot_be_decided_is_called_probable_within_ten_seconds(words, capsys):
+def test_what_cannot_be_decided_is_called_probable(words, capsys, monkeypatch):
+    monkeypatch.setenv("FAKEPG_WAIT_SCALE", "0.25")
+
     def train():
         dist.recv(torch.ones(1), 0) if dist.get_rank() else SUSPECTS[words]()
 
     with pytest.raises(fakepg.WorldError, match="after its timeout"):
-        fakepg.spawn(train, 2, timeout=9)
+        fakepg.spawn(train, 2, timeout=4)
     said = " ".join(capsys.readouterr().err.split())
     if words in ("computes", "sleeps"):
         assert said == ""

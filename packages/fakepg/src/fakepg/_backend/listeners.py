@@ -72,7 +72,7 @@ class Call(NamedTuple):
 
 
 class Listener:
-    """Sees the calls that start while it listens, and never changes one.
+    """Sees the calls that start while it listens. Only one for a device without memory writes.
 
     An event that no listener overrides costs nothing. A call is not made to keep its tensors alive,
     so after its start it may lack those that the caller has dropped.

@@ -17,8 +17,8 @@ class Waits:
     more ranks may arrive, which makes a fuller report."""
     suspicion: float = 10.0
     """The most between two looks for a probable deadlock, and for ranks that are busy to settle."""
-    probable_deadlock: float = 60.0
-    """Without a call, before a probable deadlock ends a job that has no terminal."""
+    probable_deadlock: float = 45.0
+    """After it is first suspected, before a deadlock ends a job that has no terminal."""
     launcher: float = 2.5
     """In which a launcher ends a job after a rank has failed. DeepSpeed's takes one."""
     exit: float = 15.0

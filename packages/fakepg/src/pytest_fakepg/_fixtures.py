@@ -13,7 +13,7 @@ from _pytest.fixtures import resolve_fixture_function
 
 from pytest_fakepg import _effects
 from pytest_fakepg._moving import Moved
-from pytest_fakepg._on_rank import BUILT_IN, Config, Node, Setup
+from pytest_fakepg._on_rank import BUILT_IN, Node, PytestConfig, Setup
 
 # pytest's fixtures that call the user's methods: the start of each name, and the methods.
 _XUNIT = {
@@ -134,7 +134,7 @@ def _pickling_error(value: object) -> str | None:
 
 
 @functools.cache
-def _config(config: pytest.Config) -> Config:
+def _config(config: pytest.Config) -> PytestConfig:
     ini = {}
     for name in vars(config)["_parser"]._inidict:
         with contextlib.suppress(Exception), warnings.catch_warnings():
@@ -144,4 +144,4 @@ def _config(config: pytest.Config) -> Config:
         {name: value for name, value in each.items() if not _pickling_error(value)}
         for each in (vars(config.option), ini)
     )
-    return Config(SimpleNamespace(**options), ini, config.rootpath)
+    return PytestConfig(SimpleNamespace(**options), ini, config.rootpath)

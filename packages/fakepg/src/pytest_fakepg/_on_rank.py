@@ -65,7 +65,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Config:
+class PytestConfig:
     option: SimpleNamespace
     ini: dict[str, Any]
     rootpath: Path

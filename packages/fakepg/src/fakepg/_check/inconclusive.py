@@ -32,6 +32,7 @@ def own_failure(description: str) -> str:
 def of_training(
     layout: Layout, verdict: gradients.Verdict, missing: Sequence[int]
 ) -> Iterator[str]:
+    yield from map(own_failure, verdict.failures)
     if missing:
         yield (
             f"{describe_ranks(missing)} gave no account, so no gradient could be checked. Run the "

@@ -96,7 +96,7 @@ def _sum_up(ran: "CommandResult", config: Config, outputs: worlds.Outputs) -> in
         worlds.notice(line)
     statuses = {exit_status(each, config.waives(INCONCLUSIVE)) for each in reports} - {0}
     if any(isinstance(each, KeyboardInterrupt) for each in ran.endings):
-        return ran.status or min(statuses)
+        return ran.status or (min(statuses) if config.checks else 0)
     return min(statuses, default=0 if config.checks else ran.status)
 
 

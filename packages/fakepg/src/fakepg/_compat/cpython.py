@@ -55,7 +55,7 @@ def run_exit_handlers() -> None:
 
 
 def at_end_of_main(ended: Callable[[BaseException | None, bool], None]) -> None:
-    """Call `ended` when the main code of this process or of a fork has ended, before any clean-up.
+    """Call `ended` when the main code of this process or of a fork has ended, before its exit handlers.
 
     It is given the exception that ended the code, and whether multiprocessing ran that code.
     """
@@ -64,19 +64,24 @@ def at_end_of_main(ended: Callable[[BaseException | None, bool], None]) -> None:
     bootstrap = vars(multiprocessing.process.BaseProcess)["_bootstrap"].__code__
 
     def on_shutdown() -> None:
+        caller = sys._getframe().f_back
+        error: BaseException | None = getattr(sys, "last_value", None)
+        is_multiprocessings = caller is not None and caller.f_code is bootstrap
+        if caller and is_multiprocessings:
+            status, error = caller.f_locals.get("exitcode", 1), exits[0][0] if exits else None
+            if not isinstance(error, SystemExit) or (error.code or 0) != status:
+                error = SystemExit(status)
+            if status:  # `torch.multiprocessing.spawn` turns an exception into an exit status.
+                error = error.__context__ or error
+        elif exits and exits[0][1]:
+            error = exits[0][0]
+        if error is None or (type(error) is SystemExit and not error.code):
+            shutdown()  # It waits for the other threads, which may be waiting for this one to end.
+            vars(threading)["_SHUTTING_DOWN"] = False  # Some modules cannot be imported otherwise.
+            ended(error, is_multiprocessings)
+            return
         try:
-            caller = sys._getframe().f_back
-            if caller and caller.f_code is bootstrap:
-                status = caller.f_locals.get("exitcode", 1)
-                latest = exits[0][0] if exits else None
-                if latest is None or (latest.code or 0) != status:
-                    latest = SystemExit(status)
-                # `torch.multiprocessing.spawn` turns an exception into an exit status.
-                ended(latest.__context__ or latest if status else latest, True)
-            elif exits and exits[0][1]:
-                ended(exits[0][0], False)
-            else:
-                ended(getattr(sys, "last_value", None), False)
+            ended(error, is_multiprocessings)
         finally:
             shutdown()
 

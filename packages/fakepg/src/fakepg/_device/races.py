@@ -60,11 +60,12 @@ class _Party(NamedTuple):
         return rows + [["  called from", str(each), text.plain(each.code, 60)] for each in outer]
 
 
-def listen(tell: Callable[[Finding], None]) -> None:
+def listen(tell: Callable[[Finding], None] | None) -> None:
     """Tell of each race of this process once, past or future, even if the script catches it."""
-    _listeners[:] = [tell]
+    _listeners[:] = [tell] if tell else []
     for finding in [*_found.values()]:
-        tell(finding)
+        for each in _listeners:
+            each(finding)
 
 
 def owner_of(code: CodeType) -> int:

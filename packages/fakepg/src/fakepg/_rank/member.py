@@ -69,6 +69,7 @@ class Member(Redirection):
             self.inspector.forget()
         if self.peers:
             self.peers.agent.disown()
+            races.listen(None)
         self.inspector = self.peers = None
 
     def join(self, config: Config, rank: int, link: Link, table: int) -> WorldPeers:

@@ -13,7 +13,7 @@ from fakepg._check.judge import blame, sweeping
 from fakepg._check.judge.blame import Comparison
 from fakepg._check.judge.comparing import TOO_SMALL, ZERO, compare
 from fakepg._check.judge.layout import Layout
-from fakepg._check.trace import Ask, Swept
+from fakepg._check.trace import Ask, Swept, describe_failure
 from fakepg._model import Config, Finding, describe_ranks, text
 
 MOST_UNCHECKED = 0.1
@@ -29,6 +29,8 @@ class Verdict:
     reasons: dict[str, str] = field(default_factory=dict)
     """By parameter, why it is not known to be right."""
     notes: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    """Errors of ours."""
 
 
 def without(layout: Layout, missing: Sequence[int]) -> Verdict:
@@ -62,6 +64,10 @@ def judge(
             verdict.reasons |= dict.fromkeys(
                 names - settled, "the ranks' tapes do not fit together"
             )
+            break
+        except Exception as error:  # The other judges' findings stand.
+            verdict.failures.append(describe_failure(error))
+            verdict.reasons |= dict.fromkeys(names - settled, "the sweep failed")
             break
         right, unsure = set[str](), set[str]()
         for each in comparisons:

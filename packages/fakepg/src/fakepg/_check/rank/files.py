@@ -23,7 +23,7 @@ _CACHES = ("/__pycache__/", "/.cache/", "/.triton/", "/torchinductor_")
 _MOST_HASHED = 2**26
 
 
-class Files(Subscriber):
+class FileLog(Subscriber):
     def __init__(
         self, log: Callable[[Access], None], lock_files: set[str], observer: Observer
     ) -> None:

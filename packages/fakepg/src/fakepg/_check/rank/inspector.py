@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 
 from fakepg._backend.listeners import Call, Listener, Signature, listening
 from fakepg._check.rank import sources, sweep, tracing
-from fakepg._check.rank.files import Files
+from fakepg._check.rank.files import FileLog
 from fakepg._check.rank.ordering import Ordering
 from fakepg._check.rank.sampling import Sampler
 from fakepg._check.rank.training import Training
@@ -29,7 +29,7 @@ class Inspector(Listener, Subscriber):
         sampler = Sampler(trace, compares_ranks=config.checks, keeps_values=config.keeps_values)
         self._training = Training(trace, sampler, observer, self._on_update)
         self._ordering = Ordering(trace.events)
-        self._files = Files(self._ordering.log, trace.lock_files, observer)
+        self._files = FileLog(self._ordering.log, trace.lock_files, observer)
         self._ops: dict[Signature, Op] = {}
         self._stack, self._is_on = contextlib.ExitStack(), False
         self._most_exchanged = self._room = 0

@@ -55,7 +55,7 @@ def run_exit_handlers() -> None:
 
 
 def at_end_of_main(ended: Callable[[BaseException | None, bool], None]) -> None:
-    """Call `ended` when the main code of this process or of a fork has ended, before its exit handlers.
+    """Call `ended` after the main code of this process or of a fork, before its exit handlers.
 
     It is given the exception that ended the code, and whether multiprocessing ran that code.
     """

@@ -31,7 +31,7 @@ def test_an_unchanged_script_gets_torchruns_world(cli, tmp_path):
     done = cli("mirror", *flags, "train.py", "--", "--rank", "x", script=script)
     assert done.returncode == 3, done.stderr
     first, second, *table = done.stdout.splitlines()
-    assert first == "__main__ 7 ['--', '--rank', 'x'] nccl 43 64 3 8 5"
+    assert first == "__main__ 7 ['--rank', 'x'] nccl 43 64 3 8 5"
     assert second == "32.0 1 1 b'value'"
     row = "half 32 all_reduce 1 16 B 16 B train.py:13 dist.all_reduce(x, group=half)"
     assert row in [" ".join(line.split()) for line in table]

@@ -104,7 +104,7 @@ def fail(*args, **kwargs):
         (tape.Tape, "region"),
         (tape.Tape, "detached"),
         (sampling.Sampler, "after"),
-        (files.Files, "_access"),
+        (files.FileLog, "_access"),
         (inspector.Inspector, "_on_update"),
         (inspector.Inspector, "trace"),
         (inspector.Inspector, "sweep_on"),

@@ -238,8 +238,16 @@ def test_the_host_and_the_gpu_are_told_apart(plan):
         assert torch.cuda.memory_allocated() == 512
     """
     assert plan(body).worst.peak_allocated < 203e6
-    empty = plan("torch.ones(2**30)", head=WITHOUT_X)
-    assert empty.notes[0] == "no tensor was put on a GPU, so the plan has nothing in it"
+    on_host = plan("torch.ones(2**30)", head=WITHOUT_X)
+    assert on_host.notes[0].startswith("no tensor was put on a GPU, so the host was planned")
+    assert on_host.worst.peak_allocated == 2**32
+    body = """
+        torch.ones(2**30)
+        assert torch.arange(2.0**16)[-1] == 2**16 - 1
+        torch.ones(1, device="cuda")
+    """
+    early = plan(body, head=WITHOUT_X).worst
+    assert (early.peak_allocated, early.host_bytes) == (512, 2**32)
 
 
 def test_what_a_script_builds_before_a_library_finds_the_gpu_stays_on_the_host(plan):

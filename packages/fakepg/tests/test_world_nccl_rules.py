@@ -41,11 +41,12 @@ def test_isend_then_irecv_passes_on_gloo_and_deadlocks_on_nccl():
 def test_asking_for_nccl_chooses_its_rules_and_a_gloo_subgroup_keeps_its_own():
     def train():
         dist.init_process_group("nccl")
-        x = ones(1, dtype=torch.int32)
+        torch.cuda.set_device(dist.get_rank())
+        x = ones(1, dtype=torch.int32, device="cuda")
         dist.all_reduce(x, dist.ReduceOp.BXOR, dist.new_group(backend="gloo"))
-        with pytest.raises(RuntimeError, match=r"NCCL has no ReduceOp\.BXOR"):
+        with pytest.raises(ValueError, match=r"Cannot use ReduceOp\.BXOR with NCCL"):
             dist.all_reduce(x, dist.ReduceOp.BXOR, dist.new_group())
-        with pytest.raises(RuntimeError, match="NCCL has no receive from any source"):
+        with pytest.raises(RuntimeError, match="any source|recvAnysource"):
             dist.recv(x)
         return x.item()
 

@@ -87,6 +87,7 @@ class Accounting(Meter):
             return not self.has_host
         if not self.has_host:
             self.has_host = True
+            self.host.peak = self.gpu.accounts.summary()["peak_allocated"]
             for block in list(self._host_blocks):
                 block.move_to_host(self.host)
             self.gpu.accounts.start_over()

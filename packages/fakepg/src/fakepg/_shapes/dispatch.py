@@ -207,7 +207,7 @@ class ShapesOnly(private.TorchDispatchMode):
         return result
 
     def _is_small(self, layout: Layout, outcome: Outcome, truth: int) -> bool:
-        on_gpu = outcome.device.type == "cuda" or not self.meter.has_host
+        on_gpu = outcome.device.type == "cuda"
         if self.is_loading and not on_gpu and truth == TRUE:
             return True
         is_fractional = layout.dtype.is_floating_point or layout.dtype.is_complex

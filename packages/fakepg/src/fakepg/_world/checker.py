@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Literal
 
+from fakepg._compat import versions
 from fakepg._device import switch
 from fakepg._model import Config, Report
 from fakepg._model.config import Semantics
@@ -12,6 +13,7 @@ from fakepg._world import forking, spawn
 from fakepg._world.result import Result
 
 
+@versions.noted_on_errors()
 def check(
     script: str | os.PathLike[str],
     args: Sequence[object] = (),

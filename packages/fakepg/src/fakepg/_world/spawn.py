@@ -21,6 +21,7 @@ from fakepg._world.supervisor import RankRaised
 Returned = TypeVar("Returned")
 
 
+@versions.noted_on_errors()
 def spawn(
     fn: Callable[..., Returned],
     world_size: int,
@@ -93,7 +94,6 @@ def run_function(
     return run_warm(pickled, config, warn)
 
 
-@versions.noted_on_errors()
 def run_warm(
     body: Callable[[], Any], config: Config, warn: Callable[[str], None] = _warn
 ) -> Result:

@@ -85,9 +85,9 @@ class Inspector(Listener, Subscriber):
 
     def _fail(self, error: Exception) -> None:
         if self._is_on:
-            self._trace.failures.append(describe_failure(error))
-            self._trace.is_whole = False
             self.stop()
+            self._trace.is_whole = False
+            self._trace.failures.append(describe_failure(error))
 
     def update_started(self, update: Update) -> None:
         if self._most_steps is not None and update.step > self._most_steps:

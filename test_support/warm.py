@@ -23,7 +23,10 @@ import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-LIGHT = ("torch", "fakepg._cli")
+LIGHT = (
+    "torch",
+    *(f"fakepg._cli.{name}" for name in ("check", "exec", "mirror", "plan", "report")),
+)
 HEAVY = (*LIGHT, "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel")
 # These commands import the heavy modules before they patch torch. `mirror` patches first.
 _IMPORT_FIRST = ("run", "check", "plan")

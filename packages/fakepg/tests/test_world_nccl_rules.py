@@ -46,7 +46,7 @@ def test_asking_for_nccl_chooses_its_rules_and_a_gloo_subgroup_keeps_its_own():
         dist.all_reduce(x, dist.ReduceOp.BXOR, dist.new_group(backend="gloo"))
         with pytest.raises(ValueError, match=r"Cannot use ReduceOp\.BXOR with NCCL"):
             dist.all_reduce(x, dist.ReduceOp.BXOR, dist.new_group())
-        with pytest.raises(RuntimeError, match="any source|recvAnysource"):
+        with pytest.raises(RuntimeError, match=r"any source|recvAnysource"):
             dist.recv(x)
         return x.item()
 

@@ -1,21 +1,20 @@
 """The `fakepg` command. Each subcommand is a module with `configure` and `main`."""
 
 import argparse
+import importlib
 import io
 import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from fakepg._cli import calibrate, check, diff, doctor, mirror, plan, report, run, torchrun
-from fakepg._cli import exec as exec_
+from fakepg._cli import torchrun
 from fakepg._cli.arguments import UsageError
 from fakepg._compat import cpython, versions
 from fakepg._launch import order
 from fakepg._model.file import RecordingError
 
-_MODULES = (run, check, exec_, mirror, plan, report, diff, calibrate, doctor)
-COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
+COMMANDS = ("run", "check", "exec", "mirror", "plan", "report", "diff", "calibrate", "doctor")
 # These run none of the user's code in their own process.
 _ONLY_LAUNCH = ("run", "check", "exec", "plan")
 _USE_TORCH = (*_ONLY_LAUNCH, "mirror", "calibrate")
@@ -52,18 +51,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in COMMANDS.items():
+    words = [*(sys.argv[1:] if argv is None else argv)]
+    names = words[:1] if words and words[0] in COMMANDS else COMMANDS  # Each takes time to import.
+    modules = {name: importlib.import_module(f"{__name__}.{name}") for name in names}
+    for name, module in modules.items():
         about = module.__doc__
         module.configure(
             commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         )
-    words = [*(sys.argv[1:] if argv is None else argv)]
     if words[:1] in (["run"], ["check"]):
         words[1:] = torchrun.spelt_out(words[1:], commands.choices[words[0]])
     arguments = parser.parse_args(words)
     status = 1
     try:
-        status = COMMANDS[arguments.command].main(arguments)
+        status = modules[arguments.command].main(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # As in `fakepg report run.fakepg | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

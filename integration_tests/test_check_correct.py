@@ -14,6 +14,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolic
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+import disttypes
+
 
 def mlp(seed=0, *middle):
     torch.manual_seed(seed)
@@ -447,8 +449,18 @@ def a_compiled_transformer_with_rotary_embeddings():
 @pytest.mark.parametrize("name", WHOLE)
 def test_it_is_checked_whole(name):
     check = checked(WHOLE[name])
-    assert (check.findings, check.not_checked) == ((), ()), str(check)
+    assert (check.outcome, check.not_checked) == ("passed", ()), str(check)
     assert f"The gradients of {len(check.parameters)} parameters are" in check.checked[2]
+
+
+def test_typed_parameters_are_clipped_under_a_check():
+    def job():
+        layer = disttypes.replicate(nn.Linear(2, 1).cuda())
+        layer(torch.full((2,), 1.0 + dist.get_rank(), device="cuda")).sum().backward()
+        disttypes.reduce_gradients(layer)
+        torch.nn.utils.clip_grad_norm_(layer.parameters(), 1.0)
+
+    assert (check := checked(job)).passed, str(check)
 
 
 @pytest.mark.parametrize("name", PARTLY)

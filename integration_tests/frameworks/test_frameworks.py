@@ -129,7 +129,7 @@ def test_check_finds_nothing_and_leaves_nothing_out(folder, name):
     done = under_fakepg(folder, "check", size, "--out=r", *words)
     assert done.returncode == 0, done.stdout
     check = fakepg.load(folder / "r").check
-    assert (check.steps, check.not_checked) == (3, ()), done.stdout
+    assert (check.outcome, check.steps, check.not_checked) == ("passed", 3, ()), done.stdout
 
 
 @pytest.mark.parametrize(

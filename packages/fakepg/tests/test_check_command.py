@@ -3,6 +3,7 @@
 import dataclasses
 import gzip
 import json
+from pathlib import Path
 
 import pytest
 
@@ -69,6 +70,17 @@ def test_a_finding_beside_a_verdict_is_printed_saved_and_shown(cli, script, tmp_
     assert done.stdout.strip() in capsys.readouterr().out
     page = (tmp_path / "page").read_text()
     assert ("&lt;b&gt;.bias" in page, "<b>.bias" in page) == (True, False)
+
+
+def test_the_json_keeps_all_that_version_1_has_had(cli, script, tmp_path):
+    cli("check", "--nproc-per-node=2", "--json=j", "train.py", "drift")
+    released = json.loads((Path(__file__).with_name("data") / "check-1.json").read_text())
+    written = json.loads((tmp_path / "j").read_text().replace(f"{tmp_path}/", ""))
+    (old,), (new,) = released.pop("findings"), written["findings"]
+    assert {key: new[key] for key in old} == old
+    assert released.pop("job").keys() == written["job"].keys()
+    del released["checked"], released["not_checked"]  # Their sentences are for people.
+    assert {key: written[key] for key in released} == released
 
 
 def test_steps_and_waivers(cli, script, tmp_path):

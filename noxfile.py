@@ -115,8 +115,14 @@ class Environment:
         words = self.session.posargs or ["-m", choice]
         # With arguments, a folder may have no test that they choose.
         statuses = [0, NO_TESTS] if self.session.posargs else [0]
+        failed = []
         for folder in folders:
-            self.pytest(folder, *words, success_codes=statuses)
+            try:
+                self.pytest(folder, *words, success_codes=statuses)
+            except nox.command.CommandFailed:  # The other folders' results are still wanted.
+                failed.append(folder)
+        if failed:
+            self.session.error(f"tests have failed in {', '.join(failed)}")
 
 
 def without_torch(session: nox.Session, *requirements: str) -> Environment:

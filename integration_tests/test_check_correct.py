@@ -85,7 +85,7 @@ def sync_batch_norm():
     train(DistributedDataParallel(mlp(0, nn.Tanh(), nn.SyncBatchNorm(16))))
 
 
-@partly("no larger than its rounding")
+@partly("zero but for rounding")
 def biases_before_batch_norms_in_bfloat16():
     torch.manual_seed(0)
     layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2)]
@@ -450,7 +450,7 @@ def a_compiled_transformer_with_rotary_embeddings():
 def test_it_is_checked_whole(name):
     check = checked(WHOLE[name])
     assert (check.outcome, check.not_checked) == ("passed", ()), str(check)
-    assert f"The gradients of {len(check.parameters)} parameters are" in check.checked[2]
+    assert f"The gradients of {len(check.parameters)} parameters are" in " ".join(check.checked)
 
 
 def test_typed_parameters_are_clipped_under_a_check():

@@ -73,7 +73,7 @@ def test_ci_runs_the_readmes_test_command():
     [("README.md", "run"), ("README.md", "check"), ("docs/wrong-results.md", "check")],
 )
 def test_the_reports_are_the_real_ones(page, name):
-    pattern = rf"\$ fakepg ({name} .*?)\n(.*?)(?:\.\.\.\n)?```"
+    pattern = rf"(?:\$ |bin/)fakepg ({name} [^\n]*)\n(?:```\s+```text\n)?(.*?)(?:\.\.\.\n)?```"
     command, shown = re.search(pattern, (ROOT / page).read_text(), re.S).groups()
     done = warm.cli(*command.split(), cwd=ROOT, merged=True)
     assert done.returncode == 1

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fakepg._mirror.init import init
     from fakepg._mirror.store import FakeStore
     from fakepg._model import (
+        Check,
         DeadlockError,
         DesertionError,
         Fault,
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
         StreamRaceError,
         WorldError,
     )
-    from fakepg._model import Report as Check
     from fakepg._model.file import RecordingError
     from fakepg._model.op import Frame, Group, Op
     from fakepg._model.plan import Plan, PlanError
@@ -76,7 +76,6 @@ _MODULES = (
     *("_mirror.store", "_mirror.init", "_mirror.group", "_world.spawn", "_plan.planner"),
     "_world.checker",
 )
-_PRIVATE_NAMES = {"Check": "Report"}
 
 if not TYPE_CHECKING:
 
@@ -85,8 +84,7 @@ if not TYPE_CHECKING:
         if name == "__version__":
             return _versions.of_fakepg()
         for module in _MODULES if name in __all__ else ():
-            found = importlib.import_module(f"fakepg.{module}")
-            if callable(value := getattr(found, _PRIVATE_NAMES.get(name, name), None)):
+            if callable(value := getattr(importlib.import_module(f"fakepg.{module}"), name, None)):
                 return globals().setdefault(name, value)
         raise AttributeError(f"module 'fakepg' has no attribute {name!r}")
 

@@ -11,7 +11,7 @@ from fakepg._model import file, schema, summary
 from fakepg._model.op import Op
 from fakepg._model.plan import Plan
 from fakepg._model.rank_plan import KINDS
-from fakepg._model.report import Report
+from fakepg._model.report import Check, Report
 from fakepg._model.spool import Spool
 from fakepg._model.values import Values
 
@@ -63,9 +63,9 @@ class Recording:
         return self._run.plan
 
     @property
-    def check(self) -> Report | None:
+    def check(self) -> Check | None:
         """What `fakepg check` found, if that made the recording."""
-        return self._run.check
+        return self._run.check and Check(**vars(self._run.check))
 
     @property
     def ops(self) -> list[Op]:

@@ -93,6 +93,10 @@ class Report:
         return "\n\n".join(filter(None, [headline(self), *map(str, self.findings), coverage(self)]))
 
 
+class Check(Report):
+    """The report of a run whose training was checked. As text, it starts with its outcome."""
+
+
 def exit_status(report: Report, accepts_inconclusive: bool) -> int:
     """A job that was cut off is never accepted."""
     if report.outcome == INCONCLUSIVE:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from fakepg._compat import versions
 from fakepg._device import switch
-from fakepg._model import Config, Report
+from fakepg._model import Check, Config
 from fakepg._model.config import Semantics
 from fakepg._rank.script import Script
 from fakepg._world import forking, spawn
@@ -24,7 +24,7 @@ def check(
     semantics: Semantics | None = None,
     timeout: float | None = None,
     cuda: Literal["emulate", "real", "off"] = "emulate",
-) -> Report:
+) -> Check:
     """What `fakepg check` finds for a script and its arguments, on one node of `world_size` ranks.
 
     The result's `outcome` is "passed", "failed" or "inconclusive". `steps` stops the script early,
@@ -49,8 +49,8 @@ def check(
     return report_of(spawn.run_warm(body, config))
 
 
-def report_of(result: Result) -> Report:
+def report_of(result: Result) -> Check:
     """Raises what ended the job, unless a finding may have caused that."""
     if result.report.failure and not result.report.findings:
         spawn.returned_by(result)
-    return result.report
+    return Check(**vars(result.report))

@@ -17,6 +17,7 @@ void interpreter::raiseRace(const Party&, const Party& later, const at::Tensor&,
 }
 std::shared_ptr<void> interpreter::mark(c10::Stream) { return nullptr; }
 void interpreter::join(std::optional<c10::Stream>, const std::shared_ptr<void>&) {}
+void interpreter::joinAll() {}
 double interpreter::millisecondsBetween(const std::shared_ptr<void>&,
                                         const std::shared_ptr<void>&) {
   return 0;

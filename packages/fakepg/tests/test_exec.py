@@ -194,7 +194,8 @@ def test_check_finds_a_fault_in_a_job_that_starts_its_own_ranks(cli, tmp_path):
 
 @slow
 def test_check_does_not_hold_a_child_for_which_rank_0_waits(cli):
-    done = cli("exec", "--check", "--", sys.executable, "train.py", script=IS_RANK_0, CASE="right")
+    flags = ["--check", "--ignore=inconclusive"]  # It takes no step.
+    done = cli("exec", *flags, "--", sys.executable, "train.py", script=IS_RANK_0, CASE="right")
     assert done.returncode == 0, done.stderr
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from fakepg._cli.arguments import UsageError, writable
+from fakepg._device import switch
 from fakepg._plan import calibration, cluster
 
 
@@ -26,7 +27,7 @@ def main(arguments: argparse.Namespace) -> int:
         )
     if is_first := os.environ["RANK"] == "0":
         writable("--out", arguments.out)
-    if on_gpu := torch.cuda.is_available():
+    if on_gpu := torch.cuda.is_available() and not switch.is_on():  # A virtual one is the CPU.
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if on_gpu else "gloo")
     text = calibration.measure(arguments.base)

@@ -127,7 +127,7 @@ def _compare(a: Values, b: Values, pairs: Pairs, skipped: int = 0) -> Difference
         if (names := sorted(values.parameters.keys() - {pair[side] for pair in pairs}))
     ]
     parts: list[str | list[str]] = ["The runs train different parameters:", alone] if alone else []
-    allowed, count, ending = close, 0, ""
+    allowed, grown, count, ending = close, 0.0, 0, ""
     for count, (ours, theirs) in enumerate(zip(a.steps, b.steps, strict=False), start=1):
         sizes = {name: a.parameters[name].size for name, _ in pairs}
         worst = 0.0
@@ -135,13 +135,17 @@ def _compare(a: Values, b: Values, pairs: Pairs, skipped: int = 0) -> Difference
             if skipped and field == "changes" and not (ours.changes and theirs.changes):
                 continue  # An older file lacks them.
             errors = _errors(pairs, sizes, getattr(ours, field), getattr(theirs, field), close)
-            if wrong := [pair for pair in pairs if errors[pair] > min(room, _MOST_TOLERANCE)]:
+            wrong = [pair for pair in pairs if errors[pair] > min(room, _MOST_TOLERANCE)]
+            # Rounding that is already large takes a few parameters past any tolerance first.
+            is_rounding = len(wrong) <= len(pairs) / 10 and all(errors[p] <= grown for p in wrong)
+            if not is_rounding:
                 found = _describe(skipped + count, field, ours, theirs, wrong, pairs, errors, room)
                 if skipped:
                     found.append(_TO_RESTORE[field])
                 return Difference(True, text.report(*parts, *found))
             worst = max(worst, *errors.values(), 0) if field == "gradients" else worst
-        allowed = min(max(allowed, _GROWTH * worst), _MOST_TOLERANCE)
+        grown = max(grown, _GROWTH * worst)
+        allowed = min(max(allowed, grown), _MOST_TOLERANCE)
         if worst > _MOST_TOLERANCE / 4:
             ending = " By then rounding has grown too large to compare later ones."
             break

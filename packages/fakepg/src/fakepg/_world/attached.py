@@ -3,7 +3,7 @@
 import contextlib
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from multiprocessing import reduction
 
@@ -49,8 +49,10 @@ class AttachedRanks(Ranks):
         for rank in self.living():
             if rank.leaving:
                 self.release(rank)
-        is_launchers = bool(self.failed) or isinstance(result.ending, DesertionError)
-        if is_launchers and self._launcher_killed_the_rest() and not self.config.checks:
+        is_desertion = isinstance(ending := result.ending, DesertionError)
+        deserters = ending.deserters if isinstance(ending, DesertionError) else ()
+        is_launchers = (self.failed or is_desertion) and self._launcher_killed_the_rest(deserters)
+        if is_launchers and not self.config.checks:
             return replace(
                 result, ending=None, report=replace(result.report, failure=None, has_finished=True)
             )
@@ -61,9 +63,10 @@ class AttachedRanks(Ranks):
         command.kill(stuck := [rank.pid for rank in self.living() if not rank.is_released])
         return bool(stuck)
 
-    def _launcher_killed_the_rest(self) -> bool:
+    def _launcher_killed_the_rest(self, deserters: Collection[int]) -> bool:
         """A launcher reports the rank that has failed first, and then ends the others."""
-        waits, waiting = self.config.waits, [each for each in self.living() if not each.leaving]
+        waits, others = self.config.waits, (r for n, r in self.ranks.items() if n not in deserters)
+        waiting = [each for each in others if not each.leaving]
         latest = (deadline := time.monotonic() + waits.launcher) + waits.exit
         while any(rank.alive for rank in waiting) and time.monotonic() < min(deadline, latest):
             self.listen(0.05)

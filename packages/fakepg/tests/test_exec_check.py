@@ -127,6 +127,15 @@ TRAINS = """
 """
 
 
+@slow
+@pytest.mark.parametrize(("first_try", "status"), [("raise", 0), ("hang", 1)])
+def test_a_restart_makes_up_for_a_lost_rank_and_not_for_a_hang(cli, first_try, status):
+    words = f"[{first_try!r}] if os.environ['TORCHELASTIC_RESTART_COUNT'] == '0' else []"
+    script = JOB.replace("sys.argv.__contains__", f"({words}).__contains__")
+    done = cli("exec", "--check", "--", *TORCHRUN, "--max-restarts=1", "train.py", script=script)
+    assert (done.returncode, "2 jobs ran" in done.stderr) == (status, True), done.stderr
+
+
 def checked(cli, tmp_path, script):
     """The exit status and the JSON, for a script that hides its ranks' statuses."""
     done = cli("exec", "--check", "--json=j", "--", sys.executable, "train.py", script=script)

@@ -86,9 +86,11 @@ def _sum_up(ran: "CommandResult", config: Config, outputs: worlds.Outputs) -> in
     number, last = max(jobs.items(), default=(1, Result(Report())))
     if (whole := _with_command(last.report, ran, config)) != last.report:
         outputs.save(number, last := replace(last, report=whole))
-    # The end of a try that its launcher has repeated is no failure.
+    # The loss of a rank is no failure if the launcher has started the job again.
     reports = [
-        Report(findings=job.report.findings) if n in ran.restarted else job.report
+        Report(findings=job.report.findings)
+        if n in ran.restarted and job.has_lost_a_rank
+        else job.report
         for n, job in (jobs | {number: last}).items()
     ]
     lines = [outcome_line(each) for each in reports if not each.passed]

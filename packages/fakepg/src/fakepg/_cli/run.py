@@ -105,7 +105,6 @@ def _with_restarts(
     script: Script, config: Config, template: Template, outputs: worlds.Outputs, watch: Order
 ) -> int:
     from fakepg._world import forking
-    from fakepg._world.supervisor import RankRaised
 
     has_finding = False
     while True:
@@ -119,8 +118,7 @@ def _with_restarts(
             raise ending
         has_finding |= bool(report.findings)
         status = ending.exit_status if isinstance(ending, DesertionError) else 0
-        # A hang is a verdict, which a restart would hide.
-        if not (status or isinstance(ending, RankRaised)) or config.restarts == config.max_restarts:
+        if not result.has_lost_a_rank or config.restarts == config.max_restarts:
             if status > 0 and not config.checks:
                 return status
             return 1 if has_finding else exit_status(report, config.waives(INCONCLUSIVE))

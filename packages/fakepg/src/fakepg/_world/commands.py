@@ -87,7 +87,8 @@ class _Jobs:
     def run(self, number: int, joiners: list[Joiner]) -> None:
         size, shown = len(joiners), self._config.shown_ranks
         self._restarts[number] = restarts = joiners[0].request.restarts
-        self.result.restarted |= {n for n, count in [*self._restarts.items()] if count < restarts}
+        if self._restarts.get(number - 1, restarts) < restarts:
+            self.result.restarted.add(number - 1)
         config = replace(
             self._config,
             world_size=size,

@@ -34,6 +34,13 @@ class Result:
     values: Values | None = None
     fired: frozenset[Fault] = frozenset()
 
+    @property
+    def has_lost_a_rank(self) -> bool:
+        """Whether a restart is the remedy for how it ended. It would only hide a hang."""
+        if isinstance(self.ending, DesertionError):
+            return self.ending.exit_status != 0
+        return isinstance(self.ending, RankRaised)
+
 
 def follow(world: Ranks, started_at: float | None = None) -> Result:
     """Supervise the world, and examine its ranks if they are inspected. They are left alive."""

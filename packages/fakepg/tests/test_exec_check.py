@@ -40,7 +40,8 @@ class Net(nn.Module):
 model = Net().cuda()
 data = torch.utils.data.TensorDataset(torch.randn(24, 8), torch.arange(24) % 4)
 mine = data if has("same data") else torch.utils.data.Subset(data, range(rank, 24, 2))
-loader = torch.utils.data.DataLoader(mine, 4, num_workers=int(has("workers")))
+workers = {"num_workers": 1, "multiprocessing_context": "fork"} if has("workers") else {}
+loader = torch.utils.data.DataLoader(mine, 4, **workers)
 if has("early file"):
     open("shared.txt", "w").close()
 dist.init_process_group("nccl")

@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 from planning import plan
 
 import fakepg
@@ -217,5 +218,6 @@ def test_distributed_checkpoints():
     assert not os.path.exists("out/step-3")
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="this torch cannot save TorchScript")
 def test_a_scripted_module_does_not_replace_a_file():
     plan('torch.jit.save(torch.jit.script(nn.Linear(2, 2)), "best.pt")')

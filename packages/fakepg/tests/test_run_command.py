@@ -161,7 +161,8 @@ def test_a_verdict_leaves_no_folder_and_a_progress_bar_has_one_label(python, tmp
     script = """
         import sys, torch, torch.distributed as dist
         dist.init_process_group("gloo")
-        batches = iter(torch.utils.data.DataLoader(torch.ones(9, 1), num_workers=1))
+        workers = {"num_workers": 1, "multiprocessing_context": "fork"}
+        batches = iter(torch.utils.data.DataLoader(torch.ones(9, 1), **workers))
         for count in range(2):
             print(f"\\r{count}%", end="", file=sys.stderr, flush=True)
         print(file=sys.stderr)

@@ -127,7 +127,7 @@ def _compare(a: Values, b: Values, pairs: Pairs, skipped: int = 0) -> Difference
         if (names := sorted(values.parameters.keys() - {pair[side] for pair in pairs}))
     ]
     parts: list[str | list[str]] = ["The runs train different parameters:", alone] if alone else []
-    allowed, grown, count, ending = close, 0.0, 0, ""
+    allowed, count, ending = close, 0, ""
     for count, (ours, theirs) in enumerate(zip(a.steps, b.steps, strict=False), start=1):
         sizes = {name: a.parameters[name].size for name, _ in pairs}
         worst = 0.0
@@ -136,16 +136,13 @@ def _compare(a: Values, b: Values, pairs: Pairs, skipped: int = 0) -> Difference
                 continue  # An older file lacks them.
             errors = _errors(pairs, sizes, getattr(ours, field), getattr(theirs, field), close)
             wrong = [pair for pair in pairs if errors[pair] > min(room, _MOST_TOLERANCE)]
-            # Rounding that is already large takes a few parameters past any tolerance first.
-            is_rounding = len(wrong) <= len(pairs) / 10 and all(errors[p] <= grown for p in wrong)
-            if not is_rounding:
+            if wrong and not (allowed == _MOST_TOLERANCE and _is_spike(a, b, pairs, wrong, count)):
                 found = _describe(skipped + count, field, ours, theirs, wrong, pairs, errors, room)
                 if skipped:
                     found.append(_TO_RESTORE[field])
                 return Difference(True, text.report(*parts, *found))
             worst = max(worst, *errors.values(), 0) if field == "gradients" else worst
-        grown = max(grown, _GROWTH * worst)
-        allowed = min(max(allowed, grown), _MOST_TOLERANCE)
+        allowed = min(max(allowed, _GROWTH * worst), _MOST_TOLERANCE)
         if worst > _MOST_TOLERANCE / 4:
             ending = " By then rounding has grown too large to compare later ones."
             break
@@ -157,6 +154,18 @@ def _compare(a: Values, b: Values, pairs: Pairs, skipped: int = 0) -> Difference
         bool(alone),
         text.report(*parts, f"The values of {agree}, within the rounding of {dtype}.{ending}"),
     )
+
+
+def _is_spike(a: Values, b: Values, pairs: Pairs, wrong: Pairs, step: int) -> bool:
+    """Whether a few gradients differ in this step and not in the next, as when a ReLU flips."""
+    if len(wrong) > len(pairs) / 10 or step >= min(len(a.steps), len(b.steps)):
+        return False
+    sizes, close = {n: a.parameters[n].size for n, _ in pairs}, tolerance([a.dtype, b.dtype])
+    now, following = (
+        _errors(pairs, sizes, a.steps[at].gradients, b.steps[at].gradients, close)
+        for at in (step - 1, step)
+    )
+    return all(following[pair] <= close and now[pair] > _MOST_TOLERANCE for pair in wrong)
 
 
 def _share(count: int, pairs: Pairs) -> str:

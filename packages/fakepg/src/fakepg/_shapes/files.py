@@ -14,7 +14,7 @@ import stat
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fakepg._compat import linux
+from fakepg._compat import cpython, linux
 from fakepg._compat.patching import Patch, applied
 from fakepg._shapes.overlay import Overlay, error, kind
 
@@ -106,10 +106,11 @@ class Files:
             "listdir scandir": self._listing,
         }
         keeps = "A file that was there before is kept"
-        patches = [
-            Patch("os", names, _builtin(each), keeps) for names, each in replacements.items()
-        ]
-        with applied([Patch("builtins io", "open", _builtin(self._opening), keeps), *patches]):
+        # pathlib's `open` is that of io, and not that of os.
+        owners = dict.fromkeys(replacements, f"os {cpython.PATHLIB_CALLS}") | {"open": "os"}
+        patches = [Patch(owners[n], n, _builtin(each), keeps) for n, each in replacements.items()]
+        opens = f"builtins io {cpython.PATHLIB_CALLS}"
+        with applied([Patch(opens, "open", _builtin(self._opening), keeps), *patches]):
             yield
 
     def to_write(self, file: Any) -> Any:

@@ -65,7 +65,7 @@ class Recording:
     @property
     def check(self) -> Check | None:
         """What `fakepg check` found, if that made the recording."""
-        return self._run.check and Check(**vars(self._run.check))
+        return Check(**vars(self._run.check)) if self._run.check else None
 
     @property
     def ops(self) -> list[Op]:

@@ -186,6 +186,33 @@ def test_a_command_with_no_job_replaces_an_earlier_pass(cli, tmp_path, flags, st
     assert "Inconclusive: the command started no distributed job" in done.stderr
 
 
+def test_a_later_job_of_an_earlier_run_does_not_keep_its_pass(cli, tmp_path):
+    (tmp_path / "j-2").write_text('{"version": 1, "job": {}, "passed": true}')
+    (tmp_path / "j-3").write_text("[1, 2]")
+    cli("exec", "--check", "--json=j", "--", "true")
+    assert json.loads((tmp_path / "j-2").read_text())["outcome"] == "inconclusive"
+    assert (tmp_path / "j-3").read_text() == "[1, 2]"
+
+
+@slow
+def test_a_race_is_a_finding_of_its_own_job_alone(cli, tmp_path):
+    race = """
+import torch, torch.distributed as dist
+for job in range(2):
+    dist.init_process_group("nccl")
+    torch.cuda.set_device(dist.get_rank())
+    work = dist.all_reduce(total := torch.ones(4, device="cuda"), async_op=True)
+    job and work.wait()
+    try:
+        total.sum().item()
+    except RuntimeError:
+        work.wait()
+    dist.destroy_process_group()
+"""
+    done = cli("exec", "--", *TORCHRUN, "train.py", script=race)
+    assert (done.returncode, done.stderr.count("stream-race:")) == (1, 1), done.stderr
+
+
 def test_a_command_that_is_killed_leaves_no_folder_and_no_pass(tmp_path):
     (tmp_path / "j").write_text('{"passed": true}')
     (temporary := tmp_path / "t").mkdir()

@@ -20,6 +20,7 @@ _NO_JOB = (
     "the command started no distributed job, so nothing was looked at. A job is seen when it calls "
     "init_process_group in a Python that has fakepg installed."
 )
+_CUT_SHORT = "The command's exit status and all that follows its job, since ranks had to be killed."
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -94,8 +95,10 @@ def _sum_up(ran: "CommandResult", config: Config, outputs: worlds.Outputs) -> in
         for n, job in (jobs | {number: last}).items()
     ]
     lines = [outcome_line(each) for each in reports if not each.passed]
-    for line in lines or ["Passed."] * config.checks:
+    for line in lines:
         worlds.notice(line)
+    if config.checks and not lines:
+        worlds.notice("Passed.")
     statuses = {exit_status(each, config.waives(INCONCLUSIVE)) for each in reports} - {0}
     if any(isinstance(each, KeyboardInterrupt) for each in ran.endings):
         return ran.status or (min(statuses) if config.checks else 0)
@@ -111,6 +114,9 @@ def _with_command(report: Report, ran: "CommandResult", config: Config) -> Repor
         return report
     reasons = (*worlds.not_looked_at(ran.unseen), *(() if ran.jobs else (_NO_JOB,)))
     report = replace(report, inconclusive=(*report.inconclusive, *reasons))
-    if ran.status and not ran.has_killed and report.has_finished:
-        return ended_by(report, WorldError(f"the command exited with status {ran.status}"))
-    return report
+    if not (ran.status and report.has_finished):
+        return report
+    if ran.kills:
+        worlds.notice(f"not checked: {_CUT_SHORT}")
+        return replace(report, not_checked=(*report.not_checked, _CUT_SHORT))
+    return ended_by(report, WorldError(f"the command exited with status {ran.status}"))

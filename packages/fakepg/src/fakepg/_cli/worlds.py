@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import json
 import re
 import sys
@@ -101,6 +102,10 @@ class Outputs:
     def begin(self) -> None:
         """However this run ends, an earlier one's pass is not to stand for it."""
         self.write_json(1, _UNFINISHED, world_size=0)
+        for number in itertools.count(2):
+            if not (self.json and _is_report(_numbered(self.json, number))):
+                return
+            self.write_json(number, _UNFINISHED, world_size=0)
 
     def show(self, number: int, result: "Result") -> None:
         report = result.report
@@ -142,6 +147,13 @@ class Outputs:
 
 def _job(world_size: int) -> dict[str, Any]:
     return {"mode": "world", "world_size": world_size, "torch": torch.__version__}
+
+
+def _is_report(path: Path) -> bool:
+    try:
+        return {"version", "job", "passed"} <= json.loads(path.read_bytes()).keys()
+    except (OSError, ValueError, AttributeError):
+        return False
 
 
 def _numbered(path: Path, number: int) -> Path:

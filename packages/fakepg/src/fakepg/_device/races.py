@@ -24,8 +24,9 @@ _FREED = (
     "allocated it has waited for the first."
 )
 
-_found: dict[tuple[Evidence, ...], Finding] = {}
-_listeners: list[Callable[[Finding], None]] = []
+_untold: list[Finding] = []
+_tell: Callable[[Finding], None] = _untold.append
+_told: set[tuple[Evidence, ...]] = set()
 
 
 class _Party(NamedTuple):
@@ -61,11 +62,19 @@ class _Party(NamedTuple):
 
 
 def listen(tell: Callable[[Finding], None] | None) -> None:
-    """Tell of each race of this process once, past or future, even if the script catches it."""
-    _listeners[:] = [tell] if tell else []
-    for finding in [*_found.values()]:
-        for each in _listeners:
-            each(finding)
+    """Tell once of each race from now on, caught or not, and of those that nobody has heard of."""
+    global _tell
+    _tell, earlier = tell or _untold.append, [*_untold]
+    _untold.clear()
+    _told.clear()
+    for finding in earlier:
+        _report(finding)
+
+
+def _report(finding: Finding) -> None:
+    if finding.evidence not in _told:
+        _told.add(finding.evidence)
+        _tell(finding)
 
 
 def owner_of(code: CodeType) -> int:
@@ -91,8 +100,6 @@ def race_error(
         details=tuple("  " + line for line in text.columns(first.rows() + second.rows())),
         advice=f"{advice} If the race is harmless, pass `--ignore stream-race`.",
     )
-    if _found.setdefault(finding.evidence, finding) is finding:
-        for tell in _listeners:
-            tell(finding)
+    _report(finding)
     stacks, streams = tuple(each.stack() for each in parties), (first.stream, second.stream)
     return StreamRaceError(str(finding), stacks=stacks, streams=streams, finding=finding)

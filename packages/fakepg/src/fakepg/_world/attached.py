@@ -49,9 +49,9 @@ class AttachedRanks(Ranks):
         for rank in self.living():
             if rank.leaving:
                 self.release(rank)
-        is_desertion = isinstance(ending := result.ending, DesertionError)
-        deserters = ending.deserters if isinstance(ending, DesertionError) else ()
-        is_launchers = (self.failed or is_desertion) and self._launcher_killed_the_rest(deserters)
+        desertion = result.ending if isinstance(result.ending, DesertionError) else None
+        deserters = desertion.deserters if desertion else ()
+        is_launchers = (self.failed or desertion) and self._launcher_killed_the_rest(deserters)
         if is_launchers and not self.config.checks:
             return replace(
                 result, ending=None, report=replace(result.report, failure=None, has_finished=True)

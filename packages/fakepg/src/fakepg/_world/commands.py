@@ -33,8 +33,8 @@ class CommandResult:
     """Uses of a real backend."""
     status: int = 0
     """The command's own, as a shell would give it."""
-    has_killed: bool = False
-    """Whether we have killed some of its processes, which may be the cause of that status."""
+    kills: int = 0
+    """How often we have killed some of its processes, which may be the cause of that status."""
 
 
 def run(
@@ -82,7 +82,6 @@ class _Jobs:
         self._started_at, self._showing = time.monotonic(), threading.Lock()
         self._fired: set[Fault] = set()
         self._restarts: dict[int, int] = {}  # By job.
-        self._kills = 0
 
     def run(self, number: int, joiners: list[Joiner]) -> None:
         size, shown = len(joiners), self._config.shown_ranks
@@ -102,19 +101,15 @@ class _Jobs:
                 with self._showing:
                     self._show(number, result)
                 if world.kill():
-                    self._killed()
+                    self.result.kills += 1
         except Exception as error:  # Its ranks end when their links close.
             traceback.print_exc()
             failure = WorldError(f"job {number} could not be followed to its end: {error}")
             self.result.jobs[number] = Result(ended_by(Report(), failure), size, failure)
-            self._killed()
+            self.result.kills += 1
         finally:
             for each in joiners:
                 each.admitted.set()
-
-    def _killed(self) -> None:
-        self._kills += 1
-        self.result.has_killed = True
 
     def attend(self, child: subprocess.Popen[bytes], hub: Hub) -> None:
         """Until the command and its worlds have ended."""
@@ -127,10 +122,10 @@ class _Jobs:
                 endings.append(verdict)
                 self._notice(str(verdict.finding))
                 command.kill(caller.process for caller in hub.waiting.now())
-                self._killed()
-            is_left = self._kills and child.poll() is None and not hub.has_worlds()
+                self.result.kills += 1
+            is_left = self.result.kills and child.poll() is None and not hub.has_worlds()
             if is_left and after_verdict.is_due():
-                state = (self._kills, len(self._restarts))
+                state = (self.result.kills, len(self._restarts))
                 if after_verdict.seconds(child.pid, state) > config.waits.exit:
                     self._notice(
                         "the command still waits for the ranks that were killed, so it is ended"

@@ -40,7 +40,7 @@ class Supervisor:
         self._deadline = (started_at or time.monotonic()) + (self._config.timeout or math.inf)
         self._disputed_since: float | None = None
         self._noticed: set[str] = set()
-        self._replies = 0
+        self._replies, self._patience = 0, probable.Patience(self._config)
         self._moved(time.monotonic(), None)
 
     def _moved(self, now: float, progress: object) -> None:
@@ -48,7 +48,8 @@ class Supervisor:
         self._next_inquiry = self._waits.grace
         self._released: set[int] = set()
         self._undecided: int | None = None
-        self._idleness, self._patience = Idleness(), probable.Patience(self._config)
+        self._idleness = Idleness()
+        self._patience.run_out(None)
 
     def run(self) -> Ending | None:
         world, looked = self._world, time.monotonic()
@@ -58,10 +59,8 @@ class Supervisor:
             if world.failed:
                 return self._failure(world.failed)
             can_restart = self._config.restarts < self._config.max_restarts
-            if can_restart and any(
-                each.killed for each in world.ranks.values()
-            ):  # As torchrun does.
-                return verdict.killed(self._views())
+            if can_restart and any(each.killed for each in world.ranks.values()):
+                return verdict.killed(self._views())  # As torchrun does.
             if world.endings == self._size:
                 return (verdict.mismatch(self._views()) if disputes else None) or self._skip()
             now = time.monotonic()

@@ -24,6 +24,7 @@ from fakepg._device import switch
 from fakepg._launch import Template
 from fakepg._model import Config
 from fakepg._rank import pickling, raised
+from fakepg._sandbox.dry_run import Sandbox
 from fakepg._world import forking, supervisor
 
 SUITE = "torch.testing._internal.distributed.distributed_test"
@@ -103,7 +104,7 @@ def outcome(template: Template, name: str, real: bool) -> tuple[str, str]:
             environment={"TEMP_DIR": folder},
         )
         try:
-            if ending := forking.run(body, config, template, warn=len).ending:
+            if ending := forking.run(body, config, template, Sandbox(), warn=len).ending:
                 raise ending
         except supervisor.RankRaised as failure:
             skipped = isinstance(raised.unpack(failure.raised, 0, RANKS), unittest.SkipTest)

@@ -18,6 +18,7 @@ from fakepg._model import Config
 from fakepg._model.values import Values
 from fakepg._rank.script import Script
 from fakepg._report import value_difference
+from fakepg._sandbox.dry_run import Sandbox
 from fakepg._world import spawn
 
 LAYOUTS = ("dp", "tp", "sp", "pp", "zero", "dp+tp", "pp+sp")
@@ -58,7 +59,7 @@ def run(layout, mutation="", clips=False):
             checks=True,
             keeps_values=True,
         )
-        result = spawn.run_warm(Script(trainers.__file__, [layout, mutation]), config)
+        result = spawn.run_warm(Script(trainers.__file__, [layout, mutation]), config, Sandbox())
         report, verdict = result.report, result.ending
         if report.failure and report.failure.kind == "exception":
             spawn.returned_by(result)

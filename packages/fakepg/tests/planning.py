@@ -11,6 +11,7 @@ from fakepg._cli import main
 from fakepg._launch import Template
 from fakepg._plan import planner, stages
 from fakepg._rank.script import Script
+from fakepg._sandbox.dry_run import sandbox_for
 
 HEAD = """import os, shutil, sys, torch, torch.distributed as dist
 from pathlib import Path
@@ -42,9 +43,9 @@ def command(*words):
             return exited.code
 
 
-def plan(body, *arguments, head=HEAD + MODEL, world_size=8, steps=3):
+def plan(body, *arguments, head=HEAD + MODEL, world_size=8, steps=3, is_dry=True):
     Path("train.py").write_text(head + textwrap.dedent(body).lstrip())
     script = Script(os.path.abspath("train.py"), [*map(str, arguments)])
     spec = planner.specify(script, world_size, "h100", steps, None)
-    with tempfile.TemporaryFile() as output:
-        return planner.record(spec, _template(), output.fileno()).plan
+    with tempfile.TemporaryFile() as output, sandbox_for(is_dry) as sandbox:
+        return planner.record(spec, _template(), sandbox, output.fileno()).plan

@@ -11,6 +11,7 @@ import fakepg
 from fakepg._cli import main
 from fakepg._model import Config, recording
 from fakepg._rank.script import Script
+from fakepg._sandbox.dry_run import Sandbox
 from fakepg._world import spawn
 
 # Its words choose faults. With none, it trains alike on any number of ranks.
@@ -149,7 +150,7 @@ def compared(script, capsys):
     def compare(ours, theirs):
         for size, words in ((1, ours), (4, theirs)):
             config = Config(world_size=size, keeps_values=True)
-            result = spawn.run_warm(Script(str(script), words), config)
+            result = spawn.run_warm(Script(str(script), words), config, Sandbox())
             recording.Run(values=result.values).save(str(size))
         return main(["diff", "--values", "1", "4"]), " ".join(capsys.readouterr().out.split())
 

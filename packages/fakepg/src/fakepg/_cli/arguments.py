@@ -1,8 +1,10 @@
 """The arguments that the launchers share."""
 
 import argparse
+import os
 import sys
 import tempfile
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from fakepg._backend.groups import check_rank, native_core
@@ -11,6 +13,7 @@ from fakepg._model import Config
 from fakepg._model.config import Cuda
 from fakepg._model.report import KINDS
 from fakepg._rank.script import Script
+from fakepg._sandbox.dry_run import Sandbox, sandbox_for
 
 
 class UsageError(Exception):
@@ -41,7 +44,7 @@ def writable(flag: str, path: Path, **inputs: str | None) -> Path:
     if path.exists() and not path.is_file():
         raise UsageError(f"{flag} expected a file, and {path} is not one")
     for name, each in inputs.items():
-        if each and path.exists() and path.samefile(each):
+        if each and path.exists() and os.path.exists(each) and path.samefile(each):
             raise UsageError(f"{flag} would overwrite the {name} {each}")
     try:
         tempfile.TemporaryFile(dir=path.parent).close()
@@ -63,10 +66,24 @@ def add_out(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="FILE", help="save a recording of the calls")
 
 
+def add_dry_run(parser: argparse.ArgumentParser) -> None:
+    about = "keep the job's writes from your files. All is a dry run but a plain `run` or `exec`"
+    add_flag(parser, "--dry-run", action=argparse.BooleanOptionalAction, help=about)
+    about = "in a dry run, save what the job writes in this new folder"
+    add_flag(parser, "--keep-files", type=Path, metavar="DIR", help=about)
+
+
+def sandbox_of(arguments: argparse.Namespace, is_dry: bool) -> AbstractContextManager[Sandbox]:
+    """`is_dry` is the command's default."""
+    is_dry = is_dry if arguments.dry_run is None else arguments.dry_run
+    return sandbox_for(is_dry, arguments.keep_files)
+
+
 def add_script(parser: argparse.ArgumentParser, with_cuda: bool = True) -> None:
     if with_cuda:
         add_device(parser)
     add_out(parser)
+    add_dry_run(parser)
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as python -m")
     # One argument, since argparse drops a `--` that follows a positional of its own.
     parser.add_argument(
@@ -95,16 +112,13 @@ def words_of(arguments: argparse.Namespace) -> list[str]:
     return [*words]
 
 
-def script_of(arguments: argparse.Namespace, launched: Script | None = None) -> Script:
-    """The script to run. Checks first what would otherwise fail only after a long run."""
+def script_of(arguments: argparse.Namespace) -> Script:
     target, *words = words_of(arguments)
     if words[:1] == ["--"]:  # torchrun's parser drops it.
         del words[0]
-    script = launched or Script(target, words, arguments.module)
+    script = Script(target, words, arguments.module)
     try:
         script.check()
     except ValueError as error:
         raise UsageError(error) from None
-    if arguments.out:
-        arguments.out = writable("--out", arguments.out, script=script.file())
     return script

@@ -3,6 +3,7 @@
 import argparse
 import platform
 import shlex
+import tempfile
 import warnings
 
 import torch
@@ -11,6 +12,7 @@ from fakepg._backend import core as loader
 from fakepg._backend.core import build, cache
 from fakepg._cli.arguments import UsageError
 from fakepg._compat import versions
+from fakepg._sandbox import dry_run
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +40,16 @@ def main(arguments: argparse.Namespace) -> int:
         "binary": core.binary or "none",
         "compiler": compiler,
         "cache": cache.directory(),
+        "dry runs": _dry_runs(),
     }
     for name, value in facts.items():
         print(f"{name:<9} {value}")
     return 0 if core.native else 1
+
+
+def _dry_runs() -> str:
+    try:
+        with dry_run.started():
+            return f"yes: seccomp and ptrace redirect the job's writes to {tempfile.gettempdir()}"
+    except OSError as error:
+        return f"no: {error}"

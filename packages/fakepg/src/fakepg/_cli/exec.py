@@ -6,14 +6,24 @@ from typing import TYPE_CHECKING
 
 from fakepg._backend import groups
 from fakepg._cli import worlds
-from fakepg._cli.arguments import UsageError, add_device, add_flag, add_out, cuda_of, print_banner
+from fakepg._cli.arguments import (
+    UsageError,
+    add_device,
+    add_dry_run,
+    add_flag,
+    add_out,
+    cuda_of,
+    print_banner,
+    sandbox_of,
+)
 from fakepg._launch.order import check_installed
-from fakepg._model import Config, Report, WorldError, text
+from fakepg._model import Config, Fault, Report, WorldError, text
 from fakepg._model.config import never_fired
 from fakepg._model.report import INCONCLUSIVE, exit_status, outcome_line
 
 if TYPE_CHECKING:
     from fakepg._world.commands import CommandResult
+    from fakepg._world.result import Result
 
 _MOST_GPUS = 127
 _NO_JOB = (
@@ -35,22 +45,38 @@ def configure(parser: argparse.ArgumentParser) -> None:
     worlds.add_flags(parser)
     add_device(parser)
     add_out(parser)
+    add_dry_run(parser)
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from fakepg._world import commands  # No other command needs what this imports.
-
     if not (words := arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words):
         raise UsageError("expected a command, as in `fakepg exec -- accelerate launch train.py`")
     try:
-        config, outputs = _config(arguments), worlds.Outputs.of(arguments, None)
+        config, outputs = _config(arguments), worlds.Outputs.of(arguments, words, None)
         faults = [worlds.fault_of(each) for each in arguments.inject]
         print_banner("world mode, for each job of the command", config)
         outputs.begin()
-        ran = commands.run(words, config, faults, outputs.show, worlds.notice)
+        with sandbox_of(arguments, is_dry=config.checks) as sandbox:
+            return _run(words, config, faults, outputs.within(sandbox))
     except (ValueError, WorldError) as error:
         raise UsageError(error) from None
+
+
+def _run(words: list[str], config: Config, faults: list[Fault], outputs: worlds.Outputs) -> int:
+    from fakepg._world import commands  # No other command needs what this imports.
+
+    refusals: list[UsageError] = []
+
+    def show(number: int, result: "Result") -> None:
+        try:
+            outputs.show(number, result)
+        except UsageError as error:  # This is the job's thread.
+            refusals.append(error)
+
+    ran = commands.run(words, config, faults, outputs.sandbox, show, worlds.notice)
+    if refusals:
+        raise refusals[0]
     fired = {fault for job in ran.jobs.values() for fault in job.fired}
     for note in (*ran.unseen, *(never_fired(each) for each in faults if each not in fired)):
         worlds.notice(note)
@@ -76,7 +102,7 @@ def _config(arguments: argparse.Namespace) -> Config:
 
 def _sum_up(ran: "CommandResult", config: Config, outputs: worlds.Outputs) -> int:
     """Print the last lines, and give the exit status."""
-    from fakepg._world.result import Result
+    from fakepg._world.result import Result, doubted
 
     jobs = dict(sorted(ran.jobs.items()))
     if jobs:
@@ -85,8 +111,9 @@ def _sum_up(ran: "CommandResult", config: Config, outputs: worlds.Outputs) -> in
         worlds.notice(_NO_JOB)
     # What has happened outside of the worlds goes into the last job's report, and into its files.
     number, last = max(jobs.items(), default=(1, Result(Report())))
-    if (whole := _with_command(last.report, ran, config)) != last.report:
-        outputs.save(number, last := replace(last, report=whole))
+    whole = replace(last, report=_with_command(last.report, ran, config))
+    if (whole := doubted(whole, outputs.sandbox.trouble())).report != last.report:
+        outputs.save(number, last := whole)
     # The loss of a rank is no failure if the launcher has started the job again.
     reports = [
         Report(findings=job.report.findings)

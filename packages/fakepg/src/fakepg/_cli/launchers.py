@@ -6,8 +6,11 @@ import shutil
 import sys
 from pathlib import Path
 
+from fakepg._cli import outputs
 from fakepg._cli.arguments import UsageError, add_flag, words_of
 from fakepg._launch import capture
+from fakepg._rank.script import Script
+from fakepg._sandbox.dry_run import Sandbox
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -15,8 +18,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "--config-file", type=Path, metavar="FILE", help=about)
 
 
-def unwrap(arguments: argparse.Namespace) -> capture.Launch | None:
-    """If there is a launcher: take on the variables, directory and world size of its ranks."""
+def unwrap(arguments: argparse.Namespace, sandbox: Sandbox) -> capture.Launch | None:
+    """If there is a launcher: take on the variables and world size of its ranks."""
     words = words_of(arguments)
     if config := arguments.config_file:
         if not config.is_file():
@@ -26,19 +29,26 @@ def unwrap(arguments: argparse.Namespace) -> capture.Launch | None:
     elif arguments.module or not _is_program(words[0]):
         return None
     try:
-        launch = capture.launch_of(words)
+        launch = capture.launch_of(words, sandbox)
     except ValueError as error:
         raise UsageError(error) from None
-    arguments.out = arguments.out and arguments.out.absolute()
     if arguments.world_size is None:
         arguments.world_size = launch.world_size
     added = launch.variables.get("PYTHONPATH", "").split(os.pathsep)
     os.environ.update(launch.variables)
-    os.chdir(launch.directory)
-    sys.path[1:1] = [
-        each for each in map(os.path.abspath, filter(None, added)) if each not in sys.path
-    ]
+    folders = (os.path.normpath(os.path.join(launch.directory, each)) for each in added if each)
+    sys.path[1:1] = [each for each in folders if each not in sys.path]
     return launch
+
+
+def out_of(arguments: argparse.Namespace, sandbox: Sandbox, **inputs: str | None) -> Path | None:
+    """`--out`, checked. Call this before anything runs."""
+    target, *words = words_of(arguments)
+    inputs |= {"config": arguments.config_file and str(arguments.config_file)}
+    inputs |= {"script": Script(target, words, arguments.module).file()}
+    if out := outputs.checked("--out", arguments.out, words, **inputs):
+        sandbox.watch(out)
+    return out
 
 
 def _is_program(word: str) -> bool:

@@ -3,19 +3,21 @@
 import argparse
 import functools
 import math
+import os
 import sys
 
 import torch
 
 from fakepg._backend.listeners import Recorder
 from fakepg._backend.options import Options
-from fakepg._cli import launchers
+from fakepg._cli import launchers, outputs
 from fakepg._cli.arguments import (
     UsageError,
     add_flag,
     add_script,
     cuda_of,
     print_banner,
+    sandbox_of,
     script_of,
     world_size_of,
 )
@@ -24,6 +26,7 @@ from fakepg._mirror.peers import MirrorPeers
 from fakepg._model import Config, Finding, Run, StreamRaceError
 from fakepg._rank.life import run_rank
 from fakepg._rank.script import format_error
+from fakepg._sandbox.dry_run import Sandbox
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +47,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    launched = launchers.unwrap(arguments)
+    with sandbox_of(arguments, is_dry=True) as sandbox:
+        return _mirror(arguments, sandbox)
+
+
+def _mirror(arguments: argparse.Namespace, sandbox: Sandbox) -> int:
+    out = launchers.out_of(arguments, sandbox)
+    launched = launchers.unwrap(arguments, sandbox)
     rank, world_size = arguments.rank, world_size_of(arguments)
     per_node = arguments.nproc_per_node
     if per_node is None and launched and launched.world_size == world_size:
@@ -53,7 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
         per_node = math.gcd(8, world_size)
     elif per_node < 1 or world_size % per_node:
         raise UsageError(f"expected --nproc-per-node to divide {world_size}, got {per_node}")
-    script = script_of(arguments, launched.script(rank % per_node) if launched else None)
+    script = launched.script(rank % per_node) if launched else script_of(arguments)
 
     try:
         nodes, cuda = world_size // per_node, cuda_of(arguments)
@@ -61,6 +70,10 @@ def main(arguments: argparse.Namespace) -> int:
     except ValueError as error:
         raise UsageError(error) from None
     print_banner(f"mirror mode, rank {rank:,} of {world_size:,}", config)
+    if sandbox.entrance:
+        sandbox.entrance.enter()
+    if launched:
+        os.chdir(launched.directory)
     stdout = sys.stdout  # Scripts silence `print` and `sys.stdout` on every rank but the first.
     peers = MirrorPeers(config, rank, Options(reductions=arguments.reductions))
     recorder, found = Recorder(), list[Finding]()
@@ -75,8 +88,9 @@ def main(arguments: argparse.Namespace) -> int:
     facts = {"mode": "mirror", "world_size": world_size, "torch": torch.__version__}
     run = Run(recorder.spool, facts)
     try:
-        if arguments.out:
-            run.save(arguments.out)
+        if out:
+            outputs.save("--out", out, run.save, sandbox)
     finally:
         stdout.write(f"\nCalls of rank {rank:,} of {world_size:,}:\n{run}\n")
+        stdout.flush()
     return outcome.status or int(bool(found))

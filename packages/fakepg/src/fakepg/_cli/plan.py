@@ -3,23 +3,24 @@
 import argparse
 import contextlib
 import functools
-import os
 import sys
+from dataclasses import replace
 
-from fakepg._cli import launchers, sweeps
+from fakepg._cli import launchers, outputs, sweeps
 from fakepg._cli.arguments import (
     UsageError,
     add_flag,
     add_script,
+    sandbox_of,
     script_of,
     world_size_of,
-    writable,
 )
 from fakepg._launch import Template
 from fakepg._model import PlanError, Run, text
 from fakepg._model.plan import report
 from fakepg._plan import cluster, planner, stages
 from fakepg._plan.stages import PlanSpec
+from fakepg._sandbox.dry_run import Sandbox
 
 _SCALES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 
@@ -55,12 +56,19 @@ def _count(word: str) -> float:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    if os.path.isfile(arguments.cluster):  # A launcher may change the directory.
-        arguments.cluster = os.path.abspath(arguments.cluster)
-    launched = launchers.unwrap(arguments)
-    script = script_of(arguments, launched.script(0) if launched else None)
-    if arguments.out and os.path.isfile(arguments.cluster):
-        writable("--out", arguments.out, cluster=arguments.cluster)
+    try:
+        with sandbox_of(arguments, is_dry=True) as sandbox:
+            return _plan(arguments, sandbox)
+    except PlanError as error:
+        raise UsageError(error) from None
+    except KeyboardInterrupt:
+        return 130
+
+
+def _plan(arguments: argparse.Namespace, sandbox: Sandbox) -> int:
+    out = launchers.out_of(arguments, sandbox, cluster=arguments.cluster)
+    launched = launchers.unwrap(arguments, sandbox)
+    script = launched.script(0) if launched else script_of(arguments)
     size = arguments.world_size
     search = sweeps.Search(arguments.sweep, arguments.largest, [*script.arguments, str(size)])
     if search.largest and f"{{{search.largest}}}" in str(size):
@@ -68,7 +76,7 @@ def main(arguments: argparse.Namespace) -> int:
             "--largest takes a larger value to need more memory, and a larger world needs less. "
             f"Use --sweep {search.largest}=8,16,32"
         )
-    if search.swept and arguments.out:
+    if search.swept and out:
         raise UsageError("--out saves one plan. Leave it out of a sweep")
 
     def specify(values: dict[str, str]) -> PlanSpec:
@@ -78,35 +86,29 @@ def main(arguments: argparse.Namespace) -> int:
             raise UsageError(f"expected --world-size as a whole number, got {given!r}{hint}")
         arguments.world_size = given and int(given)
         settings = (arguments.cluster, arguments.steps, arguments.rank, arguments.imbalance)
-        return planner.specify(
-            sweeps.with_values(script, values), world_size_of(arguments), *settings
+        filled = sweeps.with_values(script, values)
+        spec = planner.specify(filled, world_size_of(arguments), *settings)
+        return replace(spec, directory=launched.directory) if launched else spec
+
+    specs = [specify(values) for values in search.corners()]
+    sizes = " or ".join(f"{n:,}" for n in dict.fromkeys(each.world_size for each in specs))
+    where = f"{sizes} ranks of {text.plain(specs[0].cluster.name)}"
+    print(f"fakepg: planning for {where}. Values are stand-ins", file=sys.stderr, flush=True)
+    with contextlib.closing(Template.forked(stages.PRELOAD)) as template:
+
+        def quietly(values: dict[str, str]) -> Run:
+            return planner.record(specify(values), template, sandbox, None)
+
+        if search.swept:
+            return search.sweep(quietly, arguments.total_tokens)
+        # Standard output is the report's.
+        run, answer = (
+            search.bisect(quietly, {})[1:]
+            if search.largest
+            else (planner.record(specs[0], template, sandbox, 2), "")
         )
-
-    try:
-        specs = [specify(values) for values in search.corners()]
-        sizes = " or ".join(f"{n:,}" for n in dict.fromkeys(each.world_size for each in specs))
-        where = f"{sizes} ranks of {text.plain(specs[0].cluster.name)}"
-        print(f"fakepg: planning for {where}. Values are stand-ins", file=sys.stderr, flush=True)
-        with contextlib.closing(Template.forked(stages.PRELOAD)) as template:
-            made: list[str] = []
-
-            def quietly(values: dict[str, str]) -> Run:
-                return planner.record(specify(values), template, None, made)
-
-            if search.swept:
-                return search.sweep(quietly, arguments.total_tokens)
-            # Standard output is the report's.
-            run, answer = (
-                search.bisect(quietly, {})[1:]
-                if search.largest
-                else (planner.record(specs[0], template, 2), "")
-            )
-    except PlanError as error:
-        raise UsageError(error) from None
-    except KeyboardInterrupt:
-        return 130
     assert run.plan is not None
     print(f"{report(run.plan, arguments.total_tokens)}\n{answer}".rstrip())
-    if arguments.out:
-        run.save(arguments.out)
+    if out:
+        outputs.save("--out", out, run.save, sandbox)
     return 0 if run.plan.fits else 1

@@ -7,13 +7,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fakepg._cli import torchrun, worlds
-from fakepg._cli.arguments import UsageError, add_flag, add_script, cuda_of, print_banner, script_of
+from fakepg._cli.arguments import (
+    UsageError,
+    add_flag,
+    add_script,
+    cuda_of,
+    print_banner,
+    sandbox_of,
+    script_of,
+)
 from fakepg._launch import Template, preload, unseen
 from fakepg._launch.order import Order
 from fakepg._model import Config, DesertionError, WorldError, describe_ranks, text
+from fakepg._model.config import guesses_in
 from fakepg._model.report import INCONCLUSIVE, exit_status
 from fakepg._rank.script import Script
-from fakepg._shapes import leftovers
 
 _GUESSED = (
     "this outcome may rest on stand-ins, which are alike on every rank. With true values, these "
@@ -39,7 +47,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError("--shapes-only has no values to check. Leave it out, and shrink the model")
     arguments.module = torchrun.is_module(arguments)
     script = script_of(arguments)
-    outputs = worlds.Outputs.of(arguments, script.file())
+    outputs = worlds.Outputs.of(arguments, script.arguments, script.file())
     try:
         config = _config(arguments)
         forking.check_room(config.world_size)
@@ -55,13 +63,14 @@ def main(arguments: argparse.Namespace) -> int:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         watch = Order("watch", template.folder)
         try:
-            with _without_values(replace(config, environment=watch.publish()), template) as config:
-                return _with_restarts(script, config, template, outputs, watch)
+            with (
+                sandbox_of(arguments, is_dry=config.checks or config.shapes_only) as sandbox,
+                _noting_unseen(watch),
+                _without_values(replace(config, environment=watch.publish()), template) as config,
+            ):
+                return _with_restarts(script, config, template, outputs.within(sandbox), watch)
         except KeyboardInterrupt:
             return 130
-        finally:
-            for note in unseen.notes(watch):
-                worlds.notice(note)
 
 
 def _config(arguments: argparse.Namespace) -> Config:
@@ -85,20 +94,27 @@ def _with_output(config: Config, arguments: argparse.Namespace) -> Config:
 
 
 @contextlib.contextmanager
+def _noting_unseen(watch: Order) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        for note in unseen.notes(watch):
+            worlds.notice(note)
+
+
+@contextlib.contextmanager
 def _without_values(config: Config, template: Template) -> Iterator[Config]:
     """For `--shapes-only`. It ends by saying what the outcome may rest on."""
     if not config.shapes_only:
         yield config
         return
-    with leftovers.cleared(template.folder) as overlay:
-        (guesses := leftovers.guesses_in(overlay)).touch()
-        try:
-            yield replace(config, overlay=overlay)
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                if rows := dict.fromkeys(guesses.read_text("utf-8").splitlines()):
-                    table = text.columns([row.split("\t", 1) for row in rows])
-                    worlds.notice("\n  ".join([_GUESSED, *table]))
+    try:
+        yield replace(config, folder=template.folder)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            if rows := dict.fromkeys(guesses_in(template.folder).read_text("utf-8").splitlines()):
+                table = text.columns([row.split("\t", 1) for row in rows])
+                worlds.notice("\n  ".join([_GUESSED, *table]))
 
 
 def _with_restarts(
@@ -108,7 +124,7 @@ def _with_restarts(
 
     has_finding = False
     while True:
-        result = forking.run(script, config, template, worlds.notice)
+        result = forking.run(script, config, template, outputs.sandbox, worlds.notice)
         report, ending = result.report, result.ending
         if config.checks:
             reasons = (*worlds.not_looked_at(unseen.notes(watch)), *report.inconclusive)

@@ -6,15 +6,18 @@ import itertools
 import json
 import re
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fakepg._cli.arguments import UsageError, add_flag, writable
+from fakepg._cli import outputs
+from fakepg._cli.arguments import UsageError, add_flag
 from fakepg._model import Fault, Report, Run, describe_ranks, file
 from fakepg._model.report import as_json, outcome_line
+from fakepg._sandbox.dry_run import Sandbox
 
 if TYPE_CHECKING:
     from fakepg._world.result import Result
@@ -90,22 +93,31 @@ class Outputs:
     checks: bool
     recording: Path | None
     json: Path | None
+    sandbox: Sandbox = field(default_factory=Sandbox)
 
     @classmethod
-    def of(cls, arguments: argparse.Namespace, script: str | None) -> "Outputs":
-        out = arguments.out and writable("--out", arguments.out, script=script)
-        as_json = arguments.json and writable("--json", arguments.json, script=script)
+    def of(
+        cls, arguments: argparse.Namespace, words: Sequence[str], script: str | None
+    ) -> "Outputs":
+        out = outputs.checked("--out", arguments.out, words, script=script)
+        as_json = outputs.checked("--json", arguments.json, words, script=script)
         if out and as_json and out.resolve() == as_json.resolve():
             raise UsageError("--json and --out name one file. Give each its own")
         return cls(arguments.check, out, as_json)
 
     def begin(self) -> None:
         """However this run ends, an earlier one's pass is not to stand for it."""
-        self.write_json(1, _UNFINISHED, world_size=0)
+        if self.json and (not self.json.exists() or outputs.is_report(self.json)):
+            self.write_json(1, _UNFINISHED, world_size=0)
         for number in itertools.count(2):
-            if not (self.json and _is_report(_numbered(self.json, number))):
+            if not (self.json and outputs.is_report(_numbered(self.json, number))):
                 return
             self.write_json(number, _UNFINISHED, world_size=0)
+
+    def within(self, sandbox: Sandbox) -> "Outputs":
+        for each in filter(None, (self.recording, self.json)):
+            sandbox.watch(each)
+        return replace(self, sandbox=sandbox)
 
     def show(self, number: int, result: "Result") -> None:
         report = result.report
@@ -135,25 +147,19 @@ class Outputs:
         )
         for part in filter(None, result.recorded):
             run.spool.extend(part)
-        run.save(_numbered(self.recording, number))
+        outputs.save("--out", _numbered(self.recording, number), run.save, self.sandbox)
         if missing:
             notice(f"the recording lacks {describe_ranks(missing)}")
 
     def write_json(self, number: int, report: Report, world_size: int) -> None:
         if self.json:
             text = json.dumps(as_json(report, _job(world_size)), indent=2)
-            file.write_text(_numbered(self.json, number), text)
+            write = functools.partial(file.write_text, text=text)
+            outputs.save("--json", _numbered(self.json, number), write, self.sandbox)
 
 
 def _job(world_size: int) -> dict[str, Any]:
     return {"mode": "world", "world_size": world_size, "torch": torch.__version__}
-
-
-def _is_report(path: Path) -> bool:
-    try:
-        return {"version", "job", "passed"} <= json.loads(path.read_bytes()).keys()
-    except (OSError, ValueError, AttributeError):
-        return False
 
 
 def _numbered(path: Path, number: int) -> Path:

@@ -16,8 +16,6 @@ from typing import Any
 
 frame_at = sys._getframe
 EXIT_AT_ONCE = ("os", "_exit")
-PATHLIB_CALLS = "pathlib:_normal_accessor" if sys.version_info < (3, 11) else ""
-"""Where pathlib keeps the functions of `os` and `io` that it saw on import, if it does."""
 RUN_THREAD = ("threading:Thread", "_bootstrap_inner")
 
 

@@ -16,9 +16,11 @@ from typing import Any, NoReturn
 from fakepg._compat import c10d, internals
 from fakepg._compat.patching import Patch, by
 from fakepg._launch import command
-from fakepg._launch.order import Order, check_installed, private_folder
+from fakepg._launch.order import Order, check_installed
 from fakepg._model import Config
 from fakepg._rank.script import Script
+from fakepg._sandbox.dry_run import Sandbox
+from fakepg._sandbox.folders import private_folder
 
 _OF_A_RANK = ("LOCAL_RANK", "ACCELERATE_MIXED_PRECISION")
 _REMOTE = ("ssh", "pdsh", "srun", "mpirun")
@@ -34,7 +36,8 @@ class Launch:
     directory: str = dataclasses.field(default_factory=os.getcwd)
 
     def script(self, local_rank: int) -> Script:
-        words = [*self.words]
+        if "-c" in itertools.takewhile(lambda word: word.startswith("-"), words := [*self.words]):
+            raise ValueError("the command's ranks run `python -c`. Put that code in a file")
         while words[0].startswith("-") and words[0] != "-m":
             del words[: 2 if words[0] in ("-W", "-X") else 1]
         is_module = words[0] == "-m"
@@ -46,14 +49,15 @@ class Launch:
         return Script(words[is_module], arguments, is_module)
 
 
-def launch_of(words: Sequence[str]) -> Launch:
+def launch_of(words: Sequence[str], sandbox: Sandbox) -> Launch:
     """Raises ValueError if the command starts no rank."""
     check_installed()
     with private_folder() as folder:
         order = Order("capture", folder, Config(cuda="virtual"))
-        variables, notes = {**order.publish(), "TMPDIR": folder}, Path(order.notes)
+        variables, notes = order.publish(), Path(order.notes)
+        sandbox.share(folder)
         with open(f"{folder}/output", "w+", errors="replace") as output:
-            launcher = command.start(words, variables, stdout=output, stderr=output)
+            launcher = command.start(words, variables, sandbox, stdout=output, stderr=output)
             try:
                 while launcher.poll() is None and not notes.exists():
                     time.sleep(0.02)
@@ -65,8 +69,6 @@ def launch_of(words: Sequence[str]) -> Launch:
                 raise ValueError(f"the command ended before it started a rank:\n{printed}")
         if isinstance(found := json.loads(notes.read_text(encoding="utf-8")), str):
             raise ValueError(found)
-    if "-c" in itertools.takewhile(lambda word: word.startswith("-"), found["words"]):
-        raise ValueError("the command's ranks run `python -c`. Put that code in a file")
     for name in (*variables, "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"):
         found["variables"].pop(name, None)
     return Launch(**found)
@@ -76,6 +78,11 @@ def begin(order: Order) -> list[Patch]:
     """In a process of the command. It does not return in a rank."""
 
     def stop(found: Launch | str) -> NoReturn:
+        try:
+            if isinstance(found, Launch):  # Only here are the files that the launcher has made.
+                found.script(0).check()
+        except ValueError as error:
+            found = str(error)
         with tempfile.NamedTemporaryFile("w", dir=order.folder, delete=False) as file:
             json.dump(found if isinstance(found, str) else dataclasses.asdict(found), file)
         os.replace(file.name, order.notes)

@@ -8,19 +8,24 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fakepg._compat import linux
+from fakepg._sandbox.dry_run import Sandbox
 
 
 def start(
-    words: Sequence[str], variables: Mapping[str, str], **streams: Any
+    words: Sequence[str], variables: Mapping[str, str], sandbox: Sandbox, **streams: Any
 ) -> subprocess.Popen[bytes]:
     """Call this before any thread starts. Raises ValueError if there is no such program."""
+    end_with_us, entrance = linux.signal_at_our_death(signal.SIGTERM), sandbox.entrance
+
+    def prepare() -> None:
+        end_with_us()
+        if entrance:
+            entrance.before_exec()
+
+    environment = {"OMP_NUM_THREADS": "1", **os.environ, **variables}
+    environment |= entrance.variables(environment) if entrance else {}
     try:
-        return subprocess.Popen(
-            words,
-            env={"OMP_NUM_THREADS": "1", **os.environ, **variables},
-            preexec_fn=linux.signal_at_our_death(signal.SIGTERM),
-            **streams,
-        )
+        return subprocess.Popen(words, env=environment, preexec_fn=prepare, **streams)
     except OSError as error:
         hint = f". For a script, write `python {words[0]}`" if words[0].endswith(".py") else ""
         raise ValueError(f"cannot run {words[0]!r}: {error.strerror}{hint}") from None

@@ -8,7 +8,6 @@ import contextlib
 import os
 import pickle
 import selectors
-from collections.abc import Mapping
 from typing import Any
 
 from fakepg._backend import groups
@@ -28,7 +27,7 @@ class Launcher(Processes[P]):
         self._template, self._stopped = template, False
         self._selector.register(template.socket, selectors.EVENT_READ, self._hear_template)
 
-    def begin(self, entry: str, job: object, environment: Mapping[str, str], *files: int) -> None:
+    def begin(self, entry: str, job: object, surroundings: Surroundings, *files: int) -> None:
         """Each rank is to call `main(job, rank, link, *files)` of the module `entry`."""
         with contextlib.ExitStack() as stack:
             try:
@@ -37,7 +36,7 @@ class Launcher(Processes[P]):
                 stdin = os.open(os.devnull, os.O_RDONLY)
             stack.callback(os.close, stdin)
             order = stack.enter_context(open(groups.native_core().make_memory_file(0), "wb"))
-            pickle.dump((entry, job, Surroundings(environment)), order)
+            pickle.dump((entry, job, surroundings), order)
             order.seek(0)
             self._template.send("begin", files=[order.fileno(), stdin, *files])
 

@@ -1,13 +1,8 @@
 """What fakepg tells each process of a command. A variable names the folder that holds it."""
 
-import contextlib
 import importlib.metadata
 import os
 import pickle
-import shutil
-import subprocess
-import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -48,21 +43,6 @@ class Order:
     def notes(self) -> str:
         """A file to which the processes append."""
         return os.path.join(self.folder, "notes")
-
-
-@contextlib.contextmanager
-def private_folder() -> Iterator[str]:
-    """A shell removes it if this process is killed, which closes that shell's input."""
-    folder = tempfile.mkdtemp(prefix="fakepg-")
-    words = ["/bin/sh", "-c", 'read -r line; command -p rm -rf -- "$0"', folder]
-    nowhere = subprocess.DEVNULL
-    with subprocess.Popen(
-        words, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, start_new_session=True
-    ):
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 def check_installed() -> None:

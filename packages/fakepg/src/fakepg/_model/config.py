@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from fakepg._model.report import INCONCLUSIVE, KINDS
@@ -43,6 +44,11 @@ def never_fired(fault: Fault) -> str:
     )
 
 
+def guesses_in(folder: str) -> Path:
+    """In `Config.folder`. A rank adds a line to this file when a stand-in decides something."""
+    return Path(folder, "guesses")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Config:
     """Raises `ValueError` for options that are wrong or do not fit together."""
@@ -76,8 +82,8 @@ class Config:
     """Virtual GPUs on a node. None gives one for each of its ranks."""
     shapes_only: bool = False
     """Whether large tensors have no memory."""
-    overlay: str = ""
-    """With `shapes_only`, the folder in which the ranks note what they have done to files."""
+    folder: str = ""
+    """With `shapes_only`, a folder that the ranks and their launcher share."""
 
     # What is done to the job.
     faults: Sequence[Fault] = ()

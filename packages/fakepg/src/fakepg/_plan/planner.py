@@ -18,7 +18,7 @@ from fakepg._plan import branches, pipeline, stages
 from fakepg._plan import cluster as clusters
 from fakepg._plan.stages import PlanSpec
 from fakepg._rank.script import Script
-from fakepg._shapes import leftovers
+from fakepg._sandbox.dry_run import Sandbox, sandbox_for
 
 
 @versions.noted_on_errors()
@@ -31,21 +31,30 @@ def plan(
     steps: int = 3,
     rank: int | None = None,
     imbalance: float = 1.0,
+    dry_run: bool = True,
+    keep_files: str | os.PathLike[str] | None = None,
 ) -> Plan:
     """What `fakepg plan` finds for a script and its arguments. It runs in another process.
 
-    Raises `PlanError` if the script fails, or if an argument or the cluster file is wrong.
+    Raises `PlanError` if the script fails, or if an argument or the cluster file is wrong. It is a
+    dry run, which changes no file, and raises `OSError` if it cannot be one. `keep_files` is a new
+    folder for what the script writes.
     """
     if isinstance(args, str):
         raise TypeError(f"expected args to be a list, got {args!r}. Pass its .split()")
     given = Script(os.fspath(script), [*map(str, args)])
+    try:
+        given.check()
+    except ValueError as error:
+        raise PlanError(str(error)) from None
     spec = specify(given, world_size, cluster, steps, rank, imbalance)
     with (
         contextlib.closing(Template.started(stages.PRELOAD)) as template,
         tempfile.TemporaryFile("w+", errors="replace") as output,
+        sandbox_for(dry_run, keep_files) as sandbox,
     ):
         try:
-            found = record(spec, template, output.fileno()).plan
+            found = record(spec, template, sandbox, output.fileno()).plan
         except PlanError as error:
             output.seek(0)  # A script that exits with an error has printed the reason.
             raise PlanError(f"{output.read()}{error}") from None
@@ -69,7 +78,6 @@ def specify(
             raise ValueError(f"expected --steps of 1 or more, got {steps}")
         if not 1 <= float(imbalance) < math.inf:
             raise ValueError(f"expected --imbalance of 1 or more, such as 1.5, got {imbalance}")
-        script.check()
         machines = clusters.load(cluster)
     except (ValueError, OSError) as error:
         raise PlanError(str(error)) from None
@@ -79,33 +87,12 @@ def specify(
     )
 
 
-def _run(
-    spec: PlanSpec, template: Template, output: int | None, made: list[str]
-) -> dict[int, stages.Planned]:
-    """A script may refuse to run beside what it has `made` before. It then runs without that."""
-    earlier = [*made]
-    try:
-        with leftovers.cleared(template.folder, made) as overlay:
-            found = stages.run(dataclasses.replace(spec, overlay=overlay), template, output)
-        if not earlier or all(each.steps for each in found.values()):
-            return found
-    except PlanError:
-        if not earlier:
-            raise
-    leftovers.remove(made)
-    made.clear()
-    return _run(spec, template, output, made)
-
-
-def record(
-    spec: PlanSpec, template: Template, output: int | None, made: list[str] | None = None
-) -> Run:
-    """The planned ranks' calls, with the plan. `made` lists the files of this script's plans."""
-    made = [] if made is None else made
-    found = _run(spec, template, output, made)
+def record(spec: PlanSpec, template: Template, sandbox: Sandbox, output: int | None) -> Run:
+    """The planned ranks' calls, with the plan."""
+    found = stages.run(spec, template, sandbox, output)
 
     def try_with(flip: branches.Flip) -> list[branches.Work]:
-        others = _run(dataclasses.replace(spec, flip=flip), template, None, made)
+        others = stages.run(dataclasses.replace(spec, flip=flip), template, sandbox, None)
         return [each.work for each in others.values()]
 
     ranks = list(found.values())

@@ -3,7 +3,8 @@
 import contextlib
 import math
 import os
-from dataclasses import dataclass
+import tempfile
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fakepg._compat import internals
@@ -14,7 +15,9 @@ from fakepg._plan.branches import Flip, Work
 from fakepg._plan.cluster import Cluster
 from fakepg._plan.pipeline import Message
 from fakepg._plan.relay import Key
+from fakepg._rank.process import Surroundings
 from fakepg._rank.script import Script
+from fakepg._sandbox.dry_run import DryRunError, Sandbox
 
 MOST_STAGES = 64
 _ENTRY = "fakepg._plan.rank"  # It is slow to import, and only the template needs it.
@@ -32,15 +35,17 @@ class PlanSpec:
     imbalance: float = 1.0
     flip: Flip | None = None
     """Set for a run that tries the other side of a branch."""
-    overlay: str = ""
-    """The folder in which the ranks note what they have done to files."""
+    directory: str = field(default_factory=os.getcwd)
+    """In which the script starts."""
+    folder: str = ""
+    """One that the ranks share."""
 
     @property
     def config(self) -> Config:
         size, gpus = self.world_size, self.cluster.node_gpus
         nodes = 1 if size <= gpus else size // math.gcd(gpus, size)
         return Config(
-            world_size=size, nodes=nodes, cuda="virtual", shapes_only=True, overlay=self.overlay
+            world_size=size, nodes=nodes, cuda="virtual", shapes_only=True, folder=self.folder
         )
 
 
@@ -59,18 +64,26 @@ class Planned:
     recorded: Packed
 
 
-def run(spec: PlanSpec, template: Template, output: int | None) -> dict[int, Planned]:
+def run(
+    spec: PlanSpec, template: Template, sandbox: Sandbox, output: int | None
+) -> dict[int, Planned]:
     """The results by rank. What the first rank prints goes to the file `output`, or nowhere."""
+    sandbox.share(template.folder)
+    sandbox.start_again()
     with (
+        tempfile.TemporaryDirectory(dir=template.folder, ignore_cleanup_errors=True) as folder,
         open(os.devnull, "wb") as nowhere,
         contextlib.closing(_Stages(spec, template, nowhere.fileno())) as stages,
     ):
-        stages.begin(_ENTRY, spec, dict(os.environ))
+        surroundings = Surroundings(dict(os.environ), sandbox.entrance, spec.directory)
+        stages.begin(_ENTRY, replace(spec, folder=folder), surroundings)
         stages.add(spec.rank or 0, output)
         while stages.running and not stages.failure:
             stages.listen(1)
             stages.answer()
         stages.stop()
+    if trouble := sandbox.trouble():
+        raise DryRunError(trouble)
     if stages.failure:
         raise PlanError(stages.failure)
     return dict(sorted(stages.planned.items()))

@@ -20,6 +20,7 @@ import torch
 from fakepg._backend import sites
 from fakepg._compat import linux
 from fakepg._rank import script
+from fakepg._sandbox.dry_run import Entrance
 
 _FILES = {io.IOBase.__base__, zipfile.ZipFile}  # The first is of files in C and in Python.
 _PLAIN_FILES = ("_io", "io", "tempfile", "socket")
@@ -30,7 +31,8 @@ class Surroundings:
     """Those of the launcher's process, which may have changed since its template started."""
 
     environment: Mapping[str, str]
-    directory: str = field(default_factory=os.getcwd)
+    entrance: Entrance | None
+    directory: str
     path: list[str] = field(default_factory=lambda: list(sys.path))
     argv: list[str] = field(default_factory=lambda: list(sys.argv))
 
@@ -45,6 +47,8 @@ class Surroundings:
 
     def enter(self) -> None:
         """Each rank does this."""
+        if self.entrance:
+            self.entrance.enter()
         os.chdir(self.directory)
         threads = os.environ.get("OMP_NUM_THREADS", "")
         count = int(threads) if threads.isdecimal() and int(threads) else linux.usable_cores()

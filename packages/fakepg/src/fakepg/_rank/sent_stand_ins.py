@@ -26,8 +26,8 @@ class SentStandIns(Listener, Meter):
     A later call may take the same slot. A report then lacks a line, and nothing else changes.
     """
 
-    def __init__(self, overlay: str) -> None:
-        with open(os.path.join(overlay, "sent"), "a+b") as file:
+    def __init__(self, folder: str) -> None:
+        with open(os.path.join(folder, "sent"), "a+b") as file:
             file.truncate(_SLOTS * _WIDTH)
             self._table = mmap.mmap(file.fileno(), 0)
         self._counts = collections.Counter[object]()

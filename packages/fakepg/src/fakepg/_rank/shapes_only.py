@@ -10,10 +10,11 @@ from fakepg._backend.listeners import listening
 from fakepg._compat import dispatcher
 from fakepg._compat.patching import Patch, applied
 from fakepg._model import Config, text
+from fakepg._model.config import guesses_in
 from fakepg._rank import script_texts
 from fakepg._rank.script import Script
 from fakepg._rank.sent_stand_ins import SentStandIns
-from fakepg._shapes import flash_attention, leftovers
+from fakepg._shapes import flash_attention
 from fakepg._shapes.dispatch import ShapesOnly
 from fakepg._shapes.reads import Place, Reads
 from fakepg._shapes.running import Memoryless, Session
@@ -59,8 +60,8 @@ class _ReportedReads(Reads):
 
 @contextlib.contextmanager
 def device(config: Config, body: Callable[[], Any]) -> Iterator[None]:
-    sent = SentStandIns(config.overlay)
-    mode = ShapesOnly(sent, _ReportedReads(leftovers.guesses_in(config.overlay)))
+    sent = SentStandIns(config.folder)
+    mode = ShapesOnly(sent, _ReportedReads(guesses_in(config.folder)))
     texts = script_texts.texts(body) if isinstance(body, Script) else ()
     session = Session(config, mode, flash_attention.is_named_in(texts), has_peers=True)
 

@@ -14,24 +14,19 @@ from fakepg._compat import dispatcher, internals
 from fakepg._compat.patching import Patch, Replace, by
 from fakepg._shapes import placeholders
 from fakepg._shapes.dispatch import ShapesOnly
-from fakepg._shapes.files import Files
-from fakepg._shapes.overlay import PLACEHOLDER, Overlay
+from fakepg._shapes.placeholders import PLACEHOLDER
 
 _SHARDED = "torch.distributed.checkpoint"
 
 
 class Checkpoints:
-    def __init__(
-        self, mode: ShapesOnly, overlay: Overlay, files: Files, on_save: Callable[[Any], object]
-    ) -> None:
-        self._mode, self._overlay, self._files = mode, overlay, files
-        self._on_save = on_save
+    def __init__(self, mode: ShapesOnly, folder: str, on_save: Callable[[Any], object]) -> None:
+        self._mode, self._folder, self._on_save = mode, folder, on_save
 
     def patches(self, has_peers: bool) -> list[Patch]:
         """With peers, a distributed checkpoint runs as it is, so that its collectives can hang."""
         lazy: list[tuple[str, str, Replace]] = [
             ("safetensors", "safe_open", self._opening),
-            ("safetensors", "serialize_file", self._writing_itself),
             ("safetensors.torch", "save_file", self._saving_safetensors),
             ("safetensors.torch", "save", self._serializing),
             ("safetensors.torch", "load_file", self._loading_safetensors),
@@ -43,11 +38,9 @@ class Checkpoints:
         for module in () if has_peers else (_SHARDED, f"{_SHARDED}.state_dict_loader"):
             lazy += [(module, "load load_state_dict", self._loading_sharded)]
         reason = "There are no values to write"
-        scripted = "torch.jit:RecursiveScriptModule torch.jit:ScriptModule"
         return [
             Patch("torch torch.serialization", "save", self._saving, reason),
             Patch("torch torch.serialization", "load", self._loading, reason),
-            Patch(scripted, "save", self._writing_itself, "It opens its file in C++"),
             *(Patch(*each, reason, is_lazy=True) for each in lazy),
         ]
 
@@ -58,16 +51,16 @@ class Checkpoints:
             opened.write(placeholder)
 
     def _placeholder(self, saved: Any) -> bytes:
-        return placeholders.write(self._overlay, saved)[0]
+        return placeholders.write(self._folder, saved)[0]
 
     def _read(self, start: bytes, map_location: Any = None) -> Any:
-        return placeholders.read(self._overlay, start, self._mode, map_location)
+        return placeholders.read(self._folder, start, self._mode, map_location)
 
     def _saving(self, real: Any) -> Any:
         def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
             if torch.is_storage(obj):  # Pickle itself saves a storage in this way.
-                return real(obj, self._files.to_write(f), *args, **kwargs)
-            placeholder, is_true = placeholders.write(self._overlay, obj)
+                return real(obj, f, *args, **kwargs)
+            placeholder, is_true = placeholders.write(self._folder, obj)
             if is_true and not (_is_path(f) or hasattr(f, "name")):
                 return real(obj, f, *args, **kwargs)
             return self._leave(placeholder, f)
@@ -78,17 +71,9 @@ class Checkpoints:
         def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
             if start := _placeholder_in(f):
                 return self._read(start, map_location)
-            return real(self._files.to_read(f), map_location, *args, **kwargs)
+            return real(f, map_location, *args, **kwargs)
 
         return load
-
-    def _writing_itself(self, real: Any) -> Any:
-        def save(saved: Any, *args: Any, **kwargs: Any) -> Any:
-            for name in {"f", "filename"}.intersection(kwargs):
-                kwargs[name] = self._files.to_write(kwargs[name])
-            return real(saved, *map(self._files.to_write, args[:1]), *args[1:], **kwargs)
-
-        return save
 
     def _saving_safetensors(self, real: Any) -> Any:
         def save_file(tensors: Any, filename: Any, metadata: Any = None, **kwargs: Any) -> None:
@@ -98,7 +83,7 @@ class Checkpoints:
 
     def _serializing(self, real: Any) -> Any:
         def save(tensors: Any, metadata: Any = None) -> Any:
-            placeholder, is_true = placeholders.write(self._overlay, (tensors, metadata))
+            placeholder, is_true = placeholders.write(self._folder, (tensors, metadata))
             return real(tensors, metadata) if is_true else placeholder
 
         return save
@@ -112,7 +97,7 @@ class Checkpoints:
         def load_file(filename: Any, device: Any = "cpu", **kwargs: Any) -> Any:
             if start := _placeholder_in(filename):
                 return self._read(start, device)[0]
-            return real(self._files.to_read(filename), device, **kwargs)
+            return real(filename, device, **kwargs)
 
         return load_file
 
@@ -121,7 +106,7 @@ class Checkpoints:
             if start := _placeholder_in(filename):
                 tensors, metadata = self._read(start, "cpu")
                 return _Safetensors(tensors, metadata, device)
-            return real(self._files.to_read(filename), framework, device, **kwargs)
+            return real(filename, framework, device, **kwargs)
 
         return safe_open
 

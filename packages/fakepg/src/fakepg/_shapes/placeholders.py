@@ -1,24 +1,25 @@
 """A checkpoint without its large tensors' values. Any process of the run can load it.
 
-The file itself only names a pickle in the overlay's folder, so no file from elsewhere is unpickled.
+The file itself only names a pickle in the run's own folder, so no file from elsewhere is unpickled.
 """
 
 import os
 import pickle
 import re
+import uuid
 from typing import Any
 
 import torch
 
 from fakepg._compat import dispatcher
 from fakepg._shapes.dispatch import ShapesOnly
-from fakepg._shapes.overlay import PLACEHOLDER, Overlay
 from fakepg._shapes.storage import MADE_UP, TRUE, block_of
 
+PLACEHOLDER = b"fakepg had no values for this checkpoint. It is number "
 LENGTH = len(PLACEHOLDER) + 33
 _STALE = (
-    "this file is not a checkpoint, but the placeholder that an interrupted `fakepg plan` or "
-    "`fakepg run --shapes-only` has left. Delete it"
+    "this file is not a checkpoint, but the placeholder that an earlier `fakepg plan` or "
+    "`fakepg run --shapes-only` wrote. Delete it"
 )
 
 
@@ -73,16 +74,17 @@ class _Unpickler(pickle.Unpickler):
         return "cpu" if callable(self._where) else saved if self._where is None else self._where
 
 
-def write(overlay: Overlay, saved: Any) -> tuple[bytes, bool]:
+def write(folder: str, saved: Any) -> tuple[bytes, bool]:
     """The placeholder, and whether all of the values are true."""
-    with open(path := overlay.new_content(), "wb") as file, dispatcher.no_function_modes():
+    name = uuid.uuid4().hex
+    with open(os.path.join(folder, name), "wb") as file, dispatcher.no_function_modes():
         (pickler := _Pickler(file)).dump(saved)
-    return b"%s%s\n" % (PLACEHOLDER, os.path.basename(path).encode()), pickler.is_true
+    return b"%s%s\n" % (PLACEHOLDER, name.encode()), pickler.is_true
 
 
-def read(overlay: Overlay, start: bytes, mode: ShapesOnly, map_location: Any = None) -> Any:
+def read(folder: str, start: bytes, mode: ShapesOnly, map_location: Any = None) -> Any:
     name = start.removeprefix(PLACEHOLDER).strip().decode(errors="replace")
-    path = f"{overlay.folder}/content/{name}"
+    path = os.path.join(folder, name)
     if not (re.fullmatch("[0-9a-f]+", name) and os.path.exists(path)):
         raise RuntimeError(_STALE)
     with open(path, "rb") as file:

@@ -17,8 +17,6 @@ from fakepg._shapes import extensions, flash_attention, fused, storage
 from fakepg._shapes.checkpoints import Checkpoints
 from fakepg._shapes.collectives import Spread
 from fakepg._shapes.dispatch import ShapesOnly
-from fakepg._shapes.files import Files
-from fakepg._shapes.overlay import Overlay
 
 
 class Memoryless(driver.Memory):
@@ -37,9 +35,8 @@ class Session:
     ) -> None:
         """With `has_peers`, the other ranks run too."""
         self.mode, self._has_flash_attention = mode, has_flash_attention
-        self._config, self._has_peers, shared = config, has_peers, Overlay(config.overlay)
-        self.files = Files(shared, mode.reads.note)
-        self.checkpoints = Checkpoints(mode, shared, self.files, on_save)
+        self._config, self._has_peers = config, has_peers
+        self.checkpoints = Checkpoints(mode, config.folder, on_save)
 
     @contextlib.contextmanager
     def running(self, memory: driver.Memory, patches: Sequence[Patch] = ()) -> Iterator[None]:
@@ -51,7 +48,6 @@ class Session:
         compilers = [*extensions.patches(mode.reads.note), *patches]
         with (
             applied([*_patches(mode), *self.checkpoints.patches(self._has_peers)]),
-            self.files.guarded(),
             switch.running(self._config, memory, compilers),
             dispatcher.selecting_everything(),
             listening(Spread(mode)),

@@ -9,6 +9,7 @@ from fakepg._device import switch
 from fakepg._model import Check, Config
 from fakepg._model.config import Semantics
 from fakepg._rank.script import Script
+from fakepg._sandbox.dry_run import sandbox_for
 from fakepg._world import forking, spawn
 from fakepg._world.result import Result
 
@@ -24,6 +25,8 @@ def check(
     semantics: Semantics | None = None,
     timeout: float | None = None,
     cuda: Literal["emulate", "real", "off"] = "emulate",
+    dry_run: bool = True,
+    keep_files: str | os.PathLike[str] | None = None,
 ) -> Check:
     """What `fakepg check` finds for a script and its arguments, on one node of `world_size` ranks.
 
@@ -31,6 +34,9 @@ def check(
     and `ignore` has entries of the form "KIND[:PARAMETER_GLOB]". A verdict or a rank's exception is
     raised as by `spawn`, unless there is also a finding, which may be its cause. It is then the
     result's `failure`.
+
+    It is a dry run, which changes no file, and raises `OSError` if it cannot be one. `keep_files`
+    is a new folder for what the script writes.
     """
     if isinstance(args, str):
         raise TypeError(f"expected args to be a list, got {args!r}. Pass its .split()")
@@ -46,7 +52,9 @@ def check(
         checks=True,
         ignore=ignore,
     )
-    return report_of(spawn.run_warm(body, config))
+    with sandbox_for(dry_run, keep_files) as sandbox:
+        result = spawn.run_warm(body, config, sandbox)
+    return report_of(result)
 
 
 def report_of(result: Result) -> Check:

@@ -14,11 +14,13 @@ from fakepg._launch import command, unseen
 from fakepg._launch.forkserver import raise_file_limit
 from fakepg._launch.hub import Hub, Joiner
 from fakepg._launch.idleness import Idleness
-from fakepg._launch.order import Order, private_folder
+from fakepg._launch.order import Order
 from fakepg._model import Config, Fault, Report, WorldError
+from fakepg._sandbox.dry_run import Sandbox
+from fakepg._sandbox.folders import private_folder
 from fakepg._world.attached import AttachedRanks
 from fakepg._world.forming import Forming
-from fakepg._world.result import Result, ended_by
+from fakepg._world.result import Result, doubted, ended_by
 
 
 @dataclass
@@ -41,6 +43,7 @@ def run(
     words: Sequence[str],
     config: Config,
     faults: Sequence[Fault],
+    sandbox: Sandbox,
     show: Callable[[int, Result], None],
     notice: Callable[[str], None],
 ) -> CommandResult:
@@ -48,12 +51,13 @@ def run(
 
     Each job has `config`, with its own size and those of the `faults` that have yet to fire.
     """
-    jobs = _Jobs(config, faults, show, notice)
+    jobs = _Jobs(config, faults, sandbox, show, notice)
     with contextlib.ExitStack() as stack:
         order = Order("join", stack.enter_context(private_folder()), config)
+        sandbox.share(order.folder)
         hub = stack.enter_context(contextlib.closing(Hub(order.address, jobs.run)))
         raise_file_limit()
-        stack.callback(command.end, child := command.start(words, order.publish()))
+        stack.callback(command.end, child := command.start(words, order.publish(), sandbox))
 
         def interrupt(number: int, _: object) -> None:
             jobs.result.endings.append(KeyboardInterrupt())
@@ -74,10 +78,11 @@ class _Jobs:
         self,
         config: Config,
         faults: Sequence[Fault],
+        sandbox: Sandbox,
         show: Callable[[int, Result], None],
         notice: Callable[[str], None],
     ) -> None:
-        self.result = CommandResult()
+        self.result, self._sandbox = CommandResult(), sandbox
         self._config, self._faults, self._show, self._notice = config, faults, show, notice
         self._started_at, self._showing = time.monotonic(), threading.Lock()
         self._fired: set[Fault] = set()
@@ -97,7 +102,8 @@ class _Jobs:
         try:
             with contextlib.closing(AttachedRanks(number, config, joiners)) as world:
                 world.fired = self._fired
-                self.result.jobs[number] = result = world.follow(self._started_at)
+                result = doubted(world.follow(self._started_at), self._sandbox.trouble())
+                self.result.jobs[number] = result
                 with self._showing:
                     self._show(number, result)
                 if world.kill():

@@ -11,8 +11,10 @@ from fakepg._launch import Launcher, Template, forked
 from fakepg._launch.forkserver import raise_file_limit
 from fakepg._model import Config, WorldError, describe_ranks, text
 from fakepg._model.config import never_fired
+from fakepg._rank.process import Surroundings
+from fakepg._sandbox.dry_run import Sandbox
 from fakepg._world.ranks import Rank, Ranks
-from fakepg._world.result import Result, follow
+from fakepg._world.result import Result, doubted, follow
 
 BYTES_PER_RANK = 12 * 2**20
 """What a forked rank takes before it allocates a tensor. See docs/benchmarks.md."""
@@ -23,7 +25,11 @@ class _ForkedRanks(Launcher[Rank], Ranks):
 
 
 def run(
-    body: Callable[[], Any], config: Config, template: Template, warn: Callable[[str], None]
+    body: Callable[[], Any],
+    config: Config,
+    template: Template,
+    sandbox: Sandbox,
+    warn: Callable[[str], None],
 ) -> Result:
     """Every rank calls `body`. `warn` is told of what a world that has finished did not do."""
     size = config.world_size
@@ -31,7 +37,9 @@ def run(
         # One thread a rank unless the user has chosen, as under torchrun.
         threads = {"OMP_NUM_THREADS": "1"} if size > 1 else {}
         environment = {**threads, **os.environ, **config.environment}
-        world.begin(forked.__name__, (config, body), environment, world.table_file)
+        sandbox.share(template.folder)
+        surroundings = Surroundings(environment, sandbox.entrance, os.getcwd())
+        world.begin(forked.__name__, (config, body), surroundings, world.table_file)
         world.start(range(size))
         result = follow(world)
         with contextlib.suppress(WorldError):  # The template has died, and the result says so.
@@ -45,7 +53,7 @@ def run(
                 "distributed job was seen there. If the script starts its own ranks, or needs its "
                 "own launcher, run that command under `fakepg exec --`"
             )
-    return result
+    return doubted(result, sandbox.trouble())
 
 
 def check_room(world_size: int) -> None:

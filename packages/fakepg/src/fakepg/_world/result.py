@@ -115,6 +115,14 @@ def ended_by(report: Report, ending: Ending | KeyboardInterrupt | None) -> Repor
     return replace(report, failure=ending.finding)
 
 
+def doubted(result: Result, trouble: str | None) -> Result:
+    """After a failure of the dry run itself, nothing that the job did can be held against it."""
+    if trouble is None:
+        return result
+    report = Report(inconclusive=(f"{trouble}.",), has_finished=False)
+    return replace(result, report=report, ending=None)
+
+
 def _races(world: Ranks) -> list[Finding]:
     """Ranks that have a race between the same two lines share a finding."""
     found: dict[object, Finding] = {}

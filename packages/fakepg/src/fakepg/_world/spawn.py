@@ -14,6 +14,7 @@ from fakepg._launch import forked, template
 from fakepg._model import Config, Fault
 from fakepg._model.config import Cuda, Semantics
 from fakepg._rank import pickling, raised
+from fakepg._sandbox.dry_run import Sandbox
 from fakepg._world import forking
 from fakepg._world.result import Result
 from fakepg._world.supervisor import RankRaised
@@ -91,18 +92,18 @@ def run_function(
             f"the function, its arguments or a variable that it uses cannot be pickled ({error}). "
             "Make that value inside the function"
         ) from error
-    return run_warm(pickled, config, warn)
+    return run_warm(pickled, config, Sandbox(), warn)
 
 
 def run_warm(
-    body: Callable[[], Any], config: Config, warn: Callable[[str], None] = _warn
+    body: Callable[[], Any], config: Config, sandbox: Sandbox, warn: Callable[[str], None] = _warn
 ) -> Result:
     preload = [switch.PRELOAD, forked.__name__, *internals.HEAVY_MODULES]
     preload.append("fakepg._check.rank.inspector")
     if "pytest" in sys.modules:
         preload.append("pytest_fakepg._on_rank")
     with template.borrowed(preload) as borrowed:
-        result = forking.run(body, config, borrowed, warn)
+        result = forking.run(body, config, borrowed, sandbox, warn)
     if isinstance(result.ending, KeyboardInterrupt):
         raise result.ending
     return result

@@ -1,0 +1,48 @@
+"""The files that `--out` and `--json` name. They are real, and never replace an input."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from fakepg._cli.arguments import UsageError, writable
+from fakepg._model import file
+from fakepg._sandbox.dry_run import Sandbox
+
+
+def checked(
+    flag: str, path: Path | None, words: Sequence[str], **inputs: str | None
+) -> Path | None:
+    """The path made absolute. `words` are the command's, and any of them may name an input."""
+    if path is None:
+        return None
+    path = writable(flag, path, **inputs)
+    parts = (part for word in words for part in (word, *re.split(r"""[\s=,;'"<>@]""", word)))
+    for part in filter(os.path.isfile, parts):
+        writable(flag, path, input=part)
+    return path
+
+
+def save(flag: str, path: Path, write: Callable[[Path], None], sandbox: Sandbox) -> None:
+    """Raises `UsageError` if the job has used the file that is there."""
+    if sandbox.has_seen(path) and path.exists() and not (is_report(path) or _is_recording(path)):
+        raise UsageError(f"{flag} would overwrite {path}, which the job reads. Name another file")
+    sandbox.write(path, write)
+
+
+def is_report(path: Path) -> bool:
+    try:
+        with open(path, "rb") as opened:
+            return opened.read(1) == b"{" and "passed" in json.loads(b"{" + opened.read())
+    except (OSError, ValueError):
+        return False
+
+
+def _is_recording(path: Path) -> bool:
+    try:
+        with open(path, "rb") as opened:
+            file.Reader(opened, str(path))
+    except (OSError, file.RecordingError):
+        return False
+    return True

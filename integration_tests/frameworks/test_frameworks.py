@@ -178,6 +178,33 @@ def test_plan(folder, name):
         assert 8 * share <= state <= 8 * share + 2**16, "and the allocator rounds"
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["trainer-ddp", "accelerate-fsdp2", "lightning-ddp", "deepspeed-2", "megatron", "titan-fsdp"],
+)
+def test_a_dry_run_resumes_from_a_real_checkpoint_and_leaves_it(folder, name):
+    def go(steps, *command):
+        words = script("megatron", 2, 1) if name == "megatron" else JOBS[name][0]
+        if name.startswith("titan"):
+            words = [*words, f"--training.steps={steps}", "--checkpoint.enable"]
+            words += ["--checkpoint.no-last-save-model-only"]
+        done = under_fakepg(folder, *command, *words, STEPS=str(steps))
+        assert done.returncode == 0, done.stdout
+        return done.stdout
+
+    def files():
+        return {p: (p.stat().st_ctime_ns, p.is_dir() or p.read_bytes()) for p in folder.rglob("*")}
+
+    first, before = losses_in(go(3, "run", "--nproc-per-node=2")), files()
+    checked = go(6, "check")
+    for printed in (checked, go(6, "mirror", "--world-size=2"), go(6, "plan", "--world-size=2")):
+        assert "this dry run has changed none of your files" in printed
+    assert files() == before
+    resumed = losses_in(go(6, "run", "--nproc-per-node=2"))[-3:]
+    assert losses_in(checked)[-3:] == pytest.approx(resumed, rel=1e-5)
+    assert resumed != pytest.approx(first, rel=1e-5)
+
+
 ACCELERATE = ("script", "ops", "sync", "distributed_data_loop", "ddp_comm_hook", "merge_weights")
 
 

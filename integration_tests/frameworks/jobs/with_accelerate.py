@@ -1,5 +1,9 @@
-"""A loop under accelerate. The argument is ddp, fsdp1 or fsdp2."""
+"""A loop under accelerate. The argument is ddp, fsdp1 or fsdp2.
 
+With STEPS set, it resumes from the checkpoint that it finds.
+"""
+
+import os
 import sys
 
 import torch
@@ -16,6 +20,8 @@ model = nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 64))
 loader = DataLoader(TensorDataset(*torch.randn(2, 1024, 64)), batch_size=4, shuffle=True)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+if "STEPS" in os.environ and os.path.exists("out"):
+    accelerator.load_state("out")
 for _, (x, y) in zip(range(3), loader, strict=False):
     loss = nn.functional.mse_loss(model(x), y)
     accelerator.backward(loss)

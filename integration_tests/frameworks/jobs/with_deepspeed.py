@@ -1,5 +1,9 @@
-"""DeepSpeed's ZeRO. The argument is its stage."""
+"""DeepSpeed's ZeRO. The argument is its stage.
 
+With STEPS set, it resumes from the checkpoint that it finds, and saves another.
+"""
+
+import os
 import sys
 
 import deepspeed
@@ -17,6 +21,8 @@ config = {
     "zero_optimization": {"stage": int(sys.argv[1]), "reduce_bucket_size": 100_000},
 }
 engine, *_ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
+if os.path.exists("out/latest"):
+    engine.load_checkpoint("out")
 torch.manual_seed(dist.get_rank())
 x, y = torch.randn(2, 4, 64).to(engine.device)
 for _ in range(3):
@@ -25,3 +31,5 @@ for _ in range(3):
     engine.step()
     if dist.get_rank() == 0:
         print("LOSS", loss.item())
+if "STEPS" in os.environ:
+    engine.save_checkpoint("out")

@@ -1,4 +1,7 @@
-"""Lightning's Trainer. The argument is its strategy."""
+"""Lightning's Trainer. The argument is its strategy.
+
+With STEPS set, it resumes from the checkpoint that it finds, and replaces that.
+"""
 
 import os
 import sys
@@ -31,7 +34,9 @@ trainer = lightning.Trainer(
     strategy=sys.argv[1],
     devices=int(os.environ["LOCAL_WORLD_SIZE"]),
     num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
-    max_steps=3,
+    max_steps=int(os.getenv("STEPS", "3")),
     enable_progress_bar=False,
 )
-trainer.fit(Model(), loader)
+trainer.fit(Model(), loader, ckpt_path="last.ckpt" if os.path.exists("last.ckpt") else None)
+if "STEPS" in os.environ:
+    trainer.save_checkpoint("last.ckpt")

@@ -1,6 +1,7 @@
 """megatron-core's GPT, with its tensor-parallel layers and its 1F1B schedule.
 
 The arguments are the sizes of tensor and of pipeline parallelism. The other ranks are replicas.
+With STEPS set, it starts from the weights that it finds, and saves its own.
 """
 
 import os
@@ -8,7 +9,7 @@ import sys
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -48,6 +49,8 @@ model = GPTModel(
     pre_process=parallel_state.is_pipeline_first_stage(),
     post_process=is_last,
 ).cuda()
+if os.path.exists("out-3"):
+    model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), "out-3"))
 model = DistributedDataParallel(config, DistributedDataParallelConfig(), model)
 optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-2), [model])
 tokens = torch.randint(16, (2, 17), generator=torch.Generator().manual_seed(0)).cuda()
@@ -74,3 +77,7 @@ for _ in range(3):
     optimizer.step()
     if is_last and dist.get_rank() == dist.get_world_size() - 1:
         print("LOSS", sum(losses) / len(losses))
+if "STEPS" in os.environ:
+    os.makedirs(folder := f"out-{os.environ['STEPS']}", exist_ok=True)
+    dist.barrier()
+    dist_checkpointing.save(model.module.sharded_state_dict(), folder)

@@ -1,5 +1,10 @@
-"""Hugging Face's Trainer on a small GPT-2. The argument is ddp or fsdp."""
+"""Hugging Face's Trainer on a small GPT-2. The argument is ddp or fsdp.
 
+With STEPS set, it keeps its last checkpoint, and resumes from the one that it finds.
+"""
+
+import glob
+import os
 import sys
 
 import torch
@@ -11,7 +16,8 @@ model = GPT2LMHeadModel(GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pd
 data = [{"input_ids": row, "labels": row} for row in torch.randint(16, (1024, 16))]
 arguments = TrainingArguments(
     output_dir="out",
-    max_steps=3,
+    max_steps=int(os.getenv("STEPS", "3")),
+    save_total_limit=1,
     per_device_train_batch_size=2,
     gradient_accumulation_steps=2,
     learning_rate=1e-2,
@@ -21,7 +27,8 @@ arguments = TrainingArguments(
     **{"fsdp": True} if sys.argv[1] == "fsdp" else {},
 )
 trainer = Trainer(model, arguments, train_dataset=data)
-trainer.train()
+resumes = "STEPS" in os.environ and bool(glob.glob("out/checkpoint-*"))
+trainer.train(resume_from_checkpoint=resumes)
 if trainer.is_world_process_zero():
     for entry in trainer.state.log_history[:-1]:
         print("LOSS", entry["loss"])

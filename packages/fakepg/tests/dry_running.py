@@ -3,7 +3,11 @@
 import os
 import stat
 import subprocess
+import sys
+import time
 from pathlib import Path
+
+import pytest
 
 from fakepg._launch import command
 from fakepg._sandbox.dry_run import sandbox_for
@@ -27,3 +31,18 @@ def dry(*words, keep=None, **variables):
         with command.start([*map(str, words)], variables, sandbox, **streams) as job:
             printed = job.communicate(timeout=200)[0]
     return job.returncode, printed.decode()
+
+
+def restricted(how):
+    """The words to put before a command. See restricted.py."""
+    words = [sys.executable, "-IS", str(Path(__file__).with_name("restricted.py")), how]
+    if subprocess.run([*words, "true"]).returncode:
+        pytest.skip(f"this machine cannot run a command {how}")
+    return words
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()

@@ -11,7 +11,9 @@
 
 namespace {
 
-long opened(const char* path, int flags) { return syscall(SYS_openat, AT_FDCWD, path, flags, 0644); }
+long opened(const char* path, int flags) {
+  return syscall(SYS_openat, AT_FDCWD, path, flags, 0644);
+}
 
 long written(const char* path, int flags) {
   const long file = opened(path, flags);

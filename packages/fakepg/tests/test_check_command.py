@@ -50,10 +50,10 @@ def script(tmp_path, monkeypatch):
 
 
 def test_a_correct_script_runs_once_and_passes(cli, script, tmp_path):
-    done = cli("check", "--nproc-per-node=2", "--json=found.json", script)
+    done = cli("check", "--nproc-per-node=2", "--json=found.json", "--keep-files=kept", script)
     assert (done.returncode, "No finding.\n" in done.stdout) == (0, True), done.stderr
     assert "4 steps of 4 parameters on 2 ranks. Layout: 4 with 2 replicas" in done.stdout
-    assert len((tmp_path / "log").read_text().splitlines()) == 2 * 4
+    assert len((tmp_path / "kept/log").read_text().splitlines()) == 2 * 4
     assert json.loads((tmp_path / "found.json").read_text())["passed"] is True
 
 
@@ -86,7 +86,7 @@ def test_the_json_keeps_all_that_version_1_has_had(cli, script, tmp_path):
 
 def test_steps_and_waivers(cli, script, tmp_path):
     words = ("--nproc-per-node=2", "--steps=2", "--ignore=replica-drift:<b>.*", script)
-    done = cli("check", *words, "drift", "hang")
+    done = cli("check", "--no-dry-run", *words, "drift", "hang")
     assert (done.returncode, "Ignored: replica-drift" in done.stdout) == (0, True), done.stderr
     assert len((tmp_path / "log").read_text().splitlines()) == 2 * 2
 

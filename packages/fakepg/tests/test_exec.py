@@ -333,9 +333,10 @@ def test_mirror_takes_a_launchers_command(cli, tmp_path):
         print(dist.get_world_size(), os.environ["LOCAL_RANK"], os.environ["RATE"], *sys.argv[1:])
         open("ran", "x")
     """
-    done = cli("mirror", "--rank=5", "--", "sh", "go.sh", script=script)
+    done = cli("mirror", "--rank=5", "--keep-files=kept", "--", "sh", "go.sh", script=script)
     assert (done.returncode, done.stdout.splitlines()[0]) == (0, "64 1 3 --size 5"), done.stderr
-    assert (tmp_path / "work/ran").exists()
+    assert (tmp_path / "kept/work/ran").exists()
+    assert not (tmp_path / "work/ran").exists()
 
 
 @pytest.mark.parametrize(

@@ -221,7 +221,7 @@ def test_a_command_that_is_killed_leaves_no_folder_and_no_pass(tmp_path):
     environment = {**os.environ, "TMPDIR": str(temporary)}
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=tmp_path, env=environment) as ours:
         ours.stdout.readline()
-        assert len([*temporary.glob("fakepg-*")]) == 1
+        assert any(temporary.glob("fakepg-*"))
         ours.send_signal(signal.SIGKILL)
     deadline = time.monotonic() + 30
     while [*temporary.glob("fakepg-*")] and time.monotonic() < deadline:

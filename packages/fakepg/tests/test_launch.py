@@ -84,7 +84,7 @@ PIPELINE = """
     if sys.argv[1:]:
         subprocess.Popen(["sleep", "100"])
     if dist.get_rank() == 1:
-        open("ready", "w")
+        os.makedirs("hub/ready")
     time.sleep(100)
 """
 FROM_PYTHON = "import fakepg; fakepg.plan('train.py', ['child'], world_size=2)"
@@ -103,7 +103,8 @@ FROM_PYTHON = "import fakepg; fakepg.plan('train.py', ['child'], world_size=2)"
 )
 def test_a_signal_to_a_command_leaves_no_process(tmp_path, words, least, sent):
     (tmp_path / "train.py").write_text(textwrap.dedent(PIPELINE))
-    assert survivors(tmp_path, words, sent, least) == []
+    # torch hub's cache is a place where even a dry run's writes are real.
+    assert survivors(tmp_path, words, sent, least, TORCH_HOME=str(tmp_path)) == []
 
 
 @pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)

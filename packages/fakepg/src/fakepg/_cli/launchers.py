@@ -47,7 +47,7 @@ def out_of(arguments: argparse.Namespace, sandbox: Sandbox, **inputs: str | None
     inputs |= {"config": arguments.config_file and str(arguments.config_file)}
     inputs |= {"script": Script(target, words, arguments.module).file()}
     if out := outputs.checked("--out", arguments.out, words, **inputs):
-        sandbox.watch(out)
+        outputs.watch(out, sandbox)
     return out
 
 

@@ -1,5 +1,6 @@
 """The files that `--out` and `--json` name. They are real, and never replace an input."""
 
+import glob
 import json
 import os
 import re
@@ -24,9 +25,17 @@ def checked(
     return path
 
 
+def watch(path: Path, sandbox: Sandbox) -> None:
+    """Before the job runs. Any file there but an earlier output may turn out to be its input."""
+    numbered = path.parent.glob(f"{glob.escape(path.stem)}-[0-9]*{glob.escape(path.suffix)}")
+    for each in (path, *numbered):
+        if each.is_file() and not (is_report(each) or _is_recording(each)):
+            sandbox.watch(each)
+
+
 def save(flag: str, path: Path, write: Callable[[Path], None], sandbox: Sandbox) -> None:
     """Raises `UsageError` if the job has used the file that is there."""
-    if sandbox.has_seen(path) and path.exists() and not (is_report(path) or _is_recording(path)):
+    if sandbox.has_seen(path):
         raise UsageError(f"{flag} would overwrite {path}, which the job reads. Name another file")
     sandbox.write(path, write)
 

@@ -116,7 +116,7 @@ class Outputs:
 
     def within(self, sandbox: Sandbox) -> "Outputs":
         for each in filter(None, (self.recording, self.json)):
-            sandbox.watch(each)
+            outputs.watch(each, sandbox)
         return replace(self, sandbox=sandbox)
 
     def show(self, number: int, result: "Result") -> None:

@@ -20,11 +20,7 @@ _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 def signal_at_our_death(number: int) -> Callable[[], None]:
     """A child that calls the result gets that signal when the thread that made it ends."""
-    return signal_at_death_of(os.getpid(), number)
-
-
-def signal_at_death_of(parent: int, number: int) -> Callable[[], None]:
-    prctl = ctypes.CDLL(None).prctl
+    parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
 
     def arrange() -> None:
         prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))

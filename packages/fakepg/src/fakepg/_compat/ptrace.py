@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -35,7 +36,7 @@ _SEIZE, _LISTEN = 0x4206, 0x4208
 _OPTIONS = 0x1 | 0x2 | 0x4 | 0x8 | 0x10 | 0x80 | 0x100000
 _GENERAL_REGISTERS, _ARM_CALL_NUMBER = 1, 0x404
 _SET_DUMPABLE, _SET_SECCOMP, _NO_NEW_PRIVILEGES, _SET_PTRACER = 4, 22, 38, 0x59616D61
-_FILTER_MODE = 2
+_SET_DEATH_SIGNAL, _FILTER_MODE = 1, 2
 _PAGE, _MOST_PATH_BYTES = 4096, 4096
 _LONG = ctypes.c_long
 
@@ -51,6 +52,13 @@ def _checked(result: int) -> int:
 
 def _prctl(*arguments: int) -> int:
     return int(_libc.prctl(*map(_LONG, (*arguments, 0, 0, 0)[:5])))
+
+
+def end_with(parent: int) -> None:
+    """The tracer is killed when its parent ends, and all that it traces with it."""
+    _prctl(_SET_DEATH_SIGNAL, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 def allow(tracer: int) -> None:
@@ -87,8 +95,8 @@ class Tracing:
     def seize(self, thread: int) -> None:
         _checked(_libc.ptrace(_SEIZE, thread, None, _LONG(_OPTIONS)))
 
-    def resume(self, thread: int, signal: int = 0) -> None:
-        _checked(_libc.ptrace(_CONTINUE, thread, None, _LONG(signal)))
+    def resume(self, thread: int, delivered: int = 0) -> None:
+        _checked(_libc.ptrace(_CONTINUE, thread, None, _LONG(delivered)))
 
     def resume_until_exit_of_call(self, thread: int) -> None:
         _checked(_libc.ptrace(_TO_EXIT_OF_CALL, thread, None, None))

@@ -5,6 +5,7 @@ import errno
 import os
 import pickle
 import platform
+import site
 import subprocess
 import sys
 import sysconfig
@@ -13,11 +14,12 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from fakepg._backend.core import cache
 from fakepg._compat import cpython, linux
-from fakepg._sandbox import folders, summary, trackers, uploads
+from fakepg._sandbox import folders, shortcuts, summary, trackers, uploads
 from fakepg._sandbox.changes import Change
 from fakepg._sandbox.layer import no_room
 
@@ -41,7 +43,7 @@ class Entrance:
     """What a process needs to become part of a dry run."""
 
     tracer: int
-    notes: str
+    scratch: str
 
     def before_exec(self) -> None:
         from fakepg._sandbox import entrance
@@ -52,7 +54,8 @@ class Entrance:
         """For a process that runs the job's Python itself. Call it in the main thread."""
         self.before_exec()
         os.environ.update(self.variables(os.environ))
-        uploads.block(self.notes)
+        for module, function, arguments in _at_start_of_python(self.scratch):
+            getattr(module, function)(*arguments)
 
     def variables(self, present: Mapping[str, str]) -> dict[str, str]:
         return trackers.switches(present)
@@ -67,7 +70,7 @@ class Sandbox:
         """Make a folder of fakepg's own the same for the job as for this process."""
 
     def watch(self, file: Path) -> None:
-        """Note from now on whether the job looks at this file, or a numbered one like it."""
+        """Note from now on whether the job uses this file."""
 
     def has_seen(self, file: Path) -> bool:
         return False
@@ -91,7 +94,7 @@ class DryRun(Sandbox):
         self._saved: int | None = None
         self._summary: list[str] | None = None
         self._is_reply_due = False
-        self.entrance = Entrance(tracer.pid, _notes_in(scratch))
+        self.entrance = Entrance(tracer.pid, scratch)
 
     def _ask(self, *request: object) -> Any:
         from fakepg._sandbox.entrance import HAS_A_REQUEST
@@ -203,7 +206,11 @@ def _start(stack: contextlib.ExitStack, keep: Path | None) -> DryRun:
     with contextlib.suppress(OSError):
         in_memory = tempfile.mkdtemp(prefix="fakepg-", dir=_SHARED_MEMORY)
     remover = stack.enter_context(folders.removed(scratch, in_memory))
-    Path(notes := _notes_in(scratch)).touch()
+    try:
+        Path(_notes_in(scratch)).touch()
+        Path(_flag_in(scratch)).write_bytes(b"\0")
+    except OSError:
+        raise DryRunError(no_room(scratch)) from None
     flags = ["-I", "-S", "-B"] if sys.dont_write_bytecode else ["-I", "-S"]
     tracer = subprocess.Popen(
         [sys.executable, *flags, "-c", _START, str(Path(__file__).parents[1])],
@@ -215,18 +222,16 @@ def _start(stack: contextlib.ExitStack, keep: Path | None) -> DryRun:
     )
     stack.callback(tracer.communicate)
     stack.callback(tracer.kill)
-    packages = sysconfig.get_path("purelib")
-    # Python runs such a line as it starts. The file is only in the layer.
-    line = f"exec(open({uploads.__file__!a}, 'rb').read(), new := {{}}); new['block']({notes!a})"
     setup = Setup(
         owner=os.getpid(),
         scratch=scratch,
         shared_memory=in_memory,
         directory=os.getcwd(),
         variables=dict(os.environ),
-        libraries=[*map(sysconfig.get_path, ("stdlib", "platlib")), packages],
+        libraries=_libraries(),
+        flag=_flag_in(scratch),
         own_cache=str(cache.directory()),
-        added={f"{packages}/fakepg-dry-run.pth": f"import os; {line}\n"},
+        added={f"{sysconfig.get_path('purelib')}/fakepg-dry-run.pth": _startup_file(scratch)},
     )
     _send(tracer, setup)
     if failure := _receive(tracer):
@@ -252,6 +257,32 @@ def _receive(tracer: subprocess.Popen[bytes]) -> Any:
             "the process that takes the dry run's writes has ended, and the job with it. No file "
             "of yours has changed. If it printed no reason, it may have been killed"
         ) from None
+
+
+def _libraries() -> list[str]:
+    found = {*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *site.getsitepackages()}
+    return sorted(each for each in found if os.path.isdir(each))
+
+
+def _at_start_of_python(scratch: str) -> list[tuple[ModuleType, str, tuple[object, ...]]]:
+    """The functions that each Python of the job calls, with their arguments."""
+    return [
+        (shortcuts, "take", (_libraries(), _flag_in(scratch))),
+        (uploads, "block", (_notes_in(scratch),)),
+    ]
+
+
+def _startup_file(scratch: str) -> str:
+    """Python runs the lines of a .pth file that start with `import`."""
+    return "".join(
+        f"import importlib.machinery as m; loader = m.SourceFileLoader('', {module.__file__!a}); "
+        f"exec(loader.get_code(''), names := {{}}); names[{function!a}](*{arguments!a})\n"
+        for module, function, arguments in _at_start_of_python(scratch)
+    )
+
+
+def _flag_in(scratch: str) -> str:
+    return os.path.join(scratch, "flag")
 
 
 def _notes_in(scratch: str) -> str:

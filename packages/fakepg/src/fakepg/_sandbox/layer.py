@@ -11,7 +11,7 @@ import copy
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 _SHARED_MEMORY = b"/dev/shm"
@@ -100,6 +100,8 @@ class Layer:
         self.always_shown: set[bytes] = set()
         """Paths that lead to the user's files even inside a folder that the job has made."""
         self.unlisted: set[bytes] = set()
+        self.on_change: Callable[[bytes, bool], None] = lambda path, is_gone: None
+        """Hears of each path that gets an entry, or that is vacated."""
         os.makedirs(self._links)
         os.makedirs(self._shared_top + os.path.dirname(_SHARED_MEMORY))
         self._tree = _Tree()
@@ -137,6 +139,10 @@ class Layer:
         path = self._tree.stubs[above].path() if above else b""
         return None if path is None else path + file[len(above) :]
 
+    def has_copied(self, original: bytes) -> bool:
+        entry = self._tree.stubs.get(original)
+        return bool(entry and entry.source and entry.source.is_copied)
+
     def names(self, folder: Place) -> list[bytes]:
         hidden, added = self.overrides(folder)
         return [*(name for name in os.listdir(folder.file) if name not in hidden), *added]
@@ -164,6 +170,7 @@ class Layer:
         folder, name = self.adopt(place.parent), os.path.basename(place.path)
         assert folder.entry
         if name not in folder.entry.children:
+            self.on_change(place.path, False)
             entry = Entry(folder.entry, name)
             if place.is_users and (found := status(place.file)):
                 with _unchanged(os.path.dirname(stub := self.inside(place.path))):
@@ -270,6 +277,7 @@ class Layer:
         assert entry
         assert folder
         assert folder.entry
+        self.on_change(place.path, True)
         entry.parent = None
         del folder.entry.children[entry.name]
         if status(self.child(folder, entry.name).file):  # The user's must stay hidden.

@@ -35,9 +35,8 @@ class Reads:
         self._layer, self._paths, self._addresses = layer, paths, addresses
         self._listings = Listings(layer, SYSCALLS["getdents64"].number(machine) or 0)
         self._stat = _X86_STAT if machine is X86 else _ARM_STAT
-        self.watched: tuple[bytes, ...] = ()
-        self.seen: set[bytes] = set()
-        """The user's files that the job has looked at, of those that start with one `watched`."""
+        self.watched: dict[bytes, bool] = {}
+        """Some of the user's files, and whether the job has looked at each."""
 
     def _find(self, call: Call, follows: bool | None = None) -> tuple[Found, bytes] | None:
         """With the path's last slash, if it has one. None for a call on an open file."""
@@ -50,8 +49,8 @@ class Reads:
         found = self._paths.find(
             call.thread, call.folder(name), path, follows or bool(slash), "read"
         )
-        if found.place.file.startswith(self.watched):
-            self.seen.add(found.place.file)
+        if found.place.file in self.watched:
+            self.watched[found.place.file] = True
         return found, slash
 
     def look(self, call: Call) -> Answer:

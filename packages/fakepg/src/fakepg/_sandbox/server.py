@@ -12,11 +12,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
-from fakepg._compat import linux
+from fakepg._compat import ptrace
 from fakepg._sandbox import entrance
 from fakepg._sandbox.changes import Change, Comparison
 from fakepg._sandbox.files import Files
-from fakepg._sandbox.layer import Layer
+from fakepg._sandbox.layer import Layer, is_within
 from fakepg._sandbox.real import RealPlaces
 from fakepg._sandbox.syscalls import AT_FDCWD
 from fakepg._sandbox.tracer import Tracer
@@ -33,6 +33,8 @@ class Setup(NamedTuple):
     directory: str
     variables: Mapping[str, str]
     libraries: Sequence[str]
+    flag: str
+    """A file of one byte, to set once the job has changed one of the libraries."""
     own_cache: str
     added: Mapping[str, str]
     """The text of files that the job is to find, by path."""
@@ -42,7 +44,7 @@ def main() -> NoReturn:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, *_REQUESTS])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # An ignored one is not even sent.
     setup: Setup = pickle.load(sys.stdin.buffer)
-    linux.signal_at_death_of(setup.owner, signal.SIGKILL)()
+    ptrace.end_with(setup.owner)
     try:
         server = _Server(setup)
         server.try_out()
@@ -68,7 +70,8 @@ class _Server:
         scratch, machine = _resolved(setup.scratch), entrance.machine()
         self._layer = Layer(scratch, _resolved(setup.shared_memory))
         guarded = (self._directory, _resolved(os.path.expanduser("~")))
-        self._real = RealPlaces(self._layer, [*map(_resolved, setup.libraries)], guarded)
+        self._libraries = [*map(_resolved, setup.libraries)]
+        self._real = RealPlaces(self._layer, self._libraries, guarded)
         self._files = Files(self._layer, self._real, scratch, machine)
         self._tracer = Tracer(self._files, machine)
         self._real.add_caches(setup.variables, self._directory)
@@ -79,6 +82,13 @@ class _Server:
         for path, text in setup.added.items():
             if os.path.isdir(os.path.dirname(path)):
                 self._add(_resolved(path), text)
+        self._flag = os.open(setup.flag, os.O_WRONLY)
+        self._layer.on_change = self._flag_libraries
+
+    def _flag_libraries(self, path: bytes, is_gone: bool) -> None:
+        for each in self._libraries:
+            if is_within(path, each) or (is_gone and is_within(each, path)):
+                os.pwrite(self._flag, b"\1", 0)
 
     def _add(self, path: bytes, text: str) -> None:
         place = self._files.paths.find(os.getpid(), AT_FDCWD, path, False, "change").place
@@ -136,10 +146,11 @@ class _Server:
         self._layer.unlisted.add(path)
 
     def watch(self, file: str) -> None:
-        self._files.reads.watched += (os.path.splitext(_resolved(file))[0],)
+        self._files.reads.watched[_resolved(file)] = False
 
     def has_seen(self, file: str) -> bool:
-        return _resolved(file) in self._files.reads.seen
+        is_read = self._files.reads.watched.get(path := _resolved(file))
+        return is_read is not None and (is_read or self._layer.has_copied(path))
 
     def trouble(self) -> str | None:
         self._files.check_room()

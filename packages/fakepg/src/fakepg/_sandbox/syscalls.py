@@ -1,10 +1,12 @@
 """The system calls that name a file, and the seccomp filter that hands them to the tracer."""
 
 import errno
+import os
 import struct
 from typing import Literal, NamedTuple
 
 from fakepg._compat.ptrace import X86, Machine
+from fakepg._sandbox.shortcuts import UNSEEN
 
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR = -100, 0x100, 0x200
 AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = 0x400, 0x1000
@@ -152,6 +154,11 @@ def _where(value: int, *instructions: bytes) -> list[bytes]:
     return [_instruction(_IF_EQUAL, value, if_false=len(instructions)), *instructions]
 
 
+def _argument(index: int) -> bytes:
+    """Loads its lower half."""
+    return _instruction(_LOAD, _ARGUMENTS + 8 * index)
+
+
 def program(machine: Machine) -> bytes:
     """The filter. Without a tracer, the kernel fails each call that it would have been handed."""
     code = [_instruction(_LOAD, _ARCHITECTURE), _instruction(_IF_EQUAL, machine.audit_name, 1)]
@@ -168,8 +175,12 @@ def program(machine: Machine) -> bytes:
 def _verdict(name: str, call: Syscall) -> list[bytes]:
     if name == "ioctl":
         refusals = [part for each in _REFUSED_IOCTLS.values() for part in _where(each, _TRACE)]
-        return [_instruction(_LOAD, _ARGUMENTS + 8), *refusals, _ALLOW]
+        return [_argument(1), *refusals, _ALLOW]
     if call.action == "stat" and call.flags is not None:  # This is how libc makes `fstat`.
-        load = _instruction(_LOAD, _ARGUMENTS + 8 * call.flags)
-        return [load, _instruction(_IF_ANY_BIT, AT_EMPTY_PATH, if_false=1), _ALLOW, _TRACE]
+        of_open_file = [_instruction(_IF_ANY_BIT, AT_EMPTY_PATH, if_false=1), _ALLOW]
+        return [_argument(0), *_where(UNSEEN, _ALLOW), _argument(call.flags), *of_open_file, _TRACE]
+    if name == "openat":
+        writes = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+        only_reads = [_argument(2), _instruction(_IF_ANY_BIT, writes, if_true=1), _ALLOW]
+        return [_argument(0), *_where(UNSEEN, *only_reads), _TRACE]
     return [_TRACE]

@@ -183,8 +183,8 @@ class Writes:
             target = self._real.vacancy(new)
             return call.instead({call.syscall.name.path: old.file, call.syscall.other.path: target})
         elif stat.S_ISREG(os.lstat(old.file).st_mode):
-            self._layer.copy(old)
             self._layer.rename(old, new, call.flags())
+            self._layer.copy(new)
             os.unlink(old.file)
         else:
             raise error(errno.EXDEV)

@@ -265,6 +265,23 @@ def test_the_way_past_the_tracer_is_only_for_reading(work):
     assert python(f"{code}; print(os.path.getsize('old/model.pt'))") == "0\n"
 
 
+def test_no_link_leads_from_the_layer_to_a_real_file(work):
+    python("""
+        import contextlib, os
+        unnamed = os.open("old", os.O_TMPFILE | os.O_WRONLY)
+        os.write(unnamed, b"new")
+        links = os.open("/proc/self/fd", os.O_RDONLY)
+        os.link(str(unnamed), "named", src_dir_fd=links, follow_symlinks=True)
+        assert open("named").read() == "new"
+        for follows in (False, True):
+            real = str(os.open("old/model.pt", os.O_RDONLY))
+            with contextlib.suppress(OSError):
+                os.link(real, f"{follows}", src_dir_fd=links, follow_symlinks=follows)
+            open(f"{follows}", "w").write(f"{follows}")
+        assert open("old/model.pt").read() == "True"
+    """)
+
+
 def test_what_cannot_be_redirected_fails_and_is_named(work, capfd):
     status, printed = dry(sys.executable, "-c", "import os; os.chroot('old')")
     assert (status, "PermissionError" in printed) == (1, True)

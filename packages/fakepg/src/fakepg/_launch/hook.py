@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 from typing import Any
 
@@ -13,11 +14,14 @@ from fakepg._launch import capture, unseen
 from fakepg._launch.attached import AttachedMember
 from fakepg._launch.order import Order
 from fakepg._rank import life
+from fakepg._sandbox import uploads
 
 
 def install() -> None:
     if (order := Order.inherited()) is None:
         return
+    if notes := os.environ.get(uploads.VARIABLE):
+        uploads.block(notes)
     cpython.keep_for_ever(stack := contextlib.ExitStack())
     if order.purpose == "watch":
         apply(unseen.patches(order), stack)

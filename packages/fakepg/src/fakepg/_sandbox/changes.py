@@ -51,7 +51,9 @@ class Comparison:
 
     def _children(self, folder: Place, names: set[bytes]) -> Iterator[Place]:
         for name in sorted(names - {b"__pycache__"}):
-            if (child := self._layer.child(folder, name)).path not in self._ours:
+            child = self._layer.child(folder, name)
+            # The job may have taken the permission to enter a folder from us too.
+            if child.path not in self._ours and os.access(os.path.dirname(child.file), os.X_OK):
                 yield child
 
     def _has_same_contents(self, place: Place) -> bool:

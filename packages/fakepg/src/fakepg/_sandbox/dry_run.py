@@ -58,7 +58,7 @@ class Entrance:
             getattr(module, function)(*arguments)
 
     def variables(self, present: Mapping[str, str]) -> dict[str, str]:
-        return trackers.switches(present)
+        return {uploads.VARIABLE: _notes_in(self.scratch), **trackers.switches(present)}
 
 
 class Sandbox:
@@ -222,6 +222,7 @@ def _start(stack: contextlib.ExitStack, keep: Path | None) -> DryRun:
     )
     stack.callback(tracer.communicate)
     stack.callback(tracer.kill)
+    packages = [*filter(os.path.isdir, site.getsitepackages())]
     setup = Setup(
         owner=os.getpid(),
         scratch=scratch,
@@ -231,7 +232,7 @@ def _start(stack: contextlib.ExitStack, keep: Path | None) -> DryRun:
         libraries=_libraries(),
         flag=_flag_in(scratch),
         own_cache=str(cache.directory()),
-        added={f"{sysconfig.get_path('purelib')}/fakepg-dry-run.pth": _startup_file(scratch)},
+        added={f"{each}/fakepg-dry-run.pth": _startup_file(scratch) for each in packages[:1]},
     )
     _send(tracer, setup)
     if failure := _receive(tracer):

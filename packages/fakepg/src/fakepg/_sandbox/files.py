@@ -73,8 +73,7 @@ class Files:
     def check_room(self) -> None:
         """The tracer does not see the writes themselves."""
         disk = os.statvfs(self._scratch)
-        blocks = disk.f_bfree if os.geteuid() == 0 else disk.f_bavail
-        if disk.f_blocks and blocks * disk.f_frsize < _LEAST_FREE_BYTES:
+        if disk.f_blocks and disk.f_bavail * disk.f_frsize < _LEAST_FREE_BYTES:
             self.trouble = no_room(os.fsdecode(self._scratch))
 
     def started_program(self, process: int) -> None:

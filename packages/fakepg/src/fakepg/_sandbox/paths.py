@@ -130,6 +130,7 @@ class Paths:
 
         A user's file that is open for writing was given to the job, as its output is by `> log`.
         """
-        is_users = file.startswith(b"/") and os.path.lexists(file) and not self._layer.holds(file)
+        has_name = os.path.lexists(file) or not file.endswith(b" (deleted)")
+        is_users = file.startswith(b"/") and has_name and not self._layer.holds(file)
         is_writable = bool(mode_of_link & stat.S_IWUSR)
         return purpose == "read" or not is_users or (purpose == "write" and is_writable)

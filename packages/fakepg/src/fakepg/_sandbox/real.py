@@ -33,7 +33,7 @@ def download_caches(variables: Mapping[str, str]) -> list[str]:
 
 
 class RealPlaces:
-    """A job can add to a cache of downloads, and cannot change or delete what was there."""
+    """A job can add to a cache, and cannot change or delete what was there."""
 
     def __init__(self, layer: Layer, libraries: Sequence[bytes], guarded: Sequence[bytes]) -> None:
         """The bytecode of `libraries` is kept. A folder that holds a `guarded` one is no cache."""
@@ -46,10 +46,13 @@ class RealPlaces:
     def add_ours(self, folder: bytes) -> None:
         self._add(folder, self._ours)
 
+    def add_cache(self, folder: bytes) -> None:
+        self._add(folder, self._caches)
+
     def add_caches(self, variables: Mapping[str, str], directory: bytes) -> None:
         """Those of a process that has these variables and this working directory."""
         for cache in download_caches(variables):
-            self._add(os.path.join(directory, os.fsencode(cache)), self._caches)
+            self.add_cache(os.path.join(directory, os.fsencode(cache)))
 
     def _add(self, given: bytes, kind: set[bytes]) -> None:
         if given not in self._considered:

@@ -75,13 +75,12 @@ class _Server:
         self._files = Files(self._layer, self._real, scratch, machine)
         self._tracer = Tracer(self._files, machine)
         self._real.add_caches(setup.variables, self._directory)
-        self._real.add_ours(_resolved(setup.own_cache))
+        self._real.add_cache(_resolved(setup.own_cache))
         self.share(setup.scratch)
         self.share(setup.shared_memory)
         self._added = {*map(_resolved, setup.added)}
         for path, text in setup.added.items():
-            if os.path.isdir(os.path.dirname(path)):
-                self._add(_resolved(path), text)
+            self._add(_resolved(path), text)
         self._flag = os.open(setup.flag, os.O_WRONLY)
         self._layer.on_change = self._flag_libraries
 
@@ -157,16 +156,17 @@ class _Server:
         return self._files.trouble
 
     def save(self) -> int:
-        self._tracer.kill(self._owner)
+        self._tracer.kill()
         return self._layer.save()
 
     def restore(self, number: int) -> None:
-        self._tracer.kill(self._owner)
+        self._tracer.kill()
         self._layer.restore(number)
 
     def compare(self) -> tuple[list[Change], list[str]]:
         """Also gives what the job was refused."""
-        self._tracer.kill(self._owner)
+        if self._owner not in self._tracer.threads:  # A job in the owner's process ends with it.
+            self._tracer.kill()
         self._comparison = Comparison(
             self._layer, self._directory, self._added | self._layer.unlisted
         )

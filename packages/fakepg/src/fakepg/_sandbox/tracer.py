@@ -176,14 +176,12 @@ class Tracer:
         self._at_exit[thread] = finish
         self._tracing.resume_until_exit_of_call(thread)
 
-    def kill(self, spared: int) -> None:
-        """End every process but that one, and wait for that."""
-        while doomed := self.threads - {*map(int, os.listdir(f"/proc/{spared}/task"))}:
-            for thread in doomed:
+    def kill(self) -> None:
+        """End every process, and wait for that."""
+        while self.threads:
+            for thread in [*self.threads]:
                 try:
-                    # A thread of the spared process may have just ended.
-                    if not os.path.exists(f"/proc/{thread}/task/{spared}"):
-                        os.kill(thread, signal.SIGKILL)
+                    os.kill(thread, signal.SIGKILL)
                 except ProcessLookupError:
                     self.threads.discard(thread)
             signal.sigtimedwait([signal.SIGCHLD], 0.01)

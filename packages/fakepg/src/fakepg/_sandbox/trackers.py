@@ -5,7 +5,7 @@ from collections.abc import Mapping
 # The variable to set and its value, and then the tracker's other switches.
 _SWITCHES = (
     ("WANDB_MODE", "disabled", "WANDB_DISABLED"),
-    ("COMET_START_ONLINE", "0", "COMET_MODE"),
+    ("COMET_START_ONLINE", "0"),
     ("NEPTUNE_MODE", "offline"),
     ("CLEARML_OFFLINE_MODE", "1"),
     ("SWANLAB_MODE", "disabled"),

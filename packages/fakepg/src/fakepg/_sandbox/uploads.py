@@ -9,6 +9,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+VARIABLE = "FAKEPG_UPLOADS"
+"""It names the file of notes, for a Python of another environment."""
+
 _HUB_READS = (
     *("get_", "list_", "iter_", "search_", "fetch_", "inspect_", "read_", "parse_", "resolve_"),
     *("verify_", "download_", "wait_", "whoami", "auth_check", "run_as_future"),
@@ -28,7 +31,7 @@ _FSSPEC_WRITES = {
 
 
 def block(notes: str) -> None:
-    """Each write that is skipped adds a line to the file `notes`."""
+    """Each write that is skipped adds a line to the file `notes`. A second call does no harm."""
 
     @functools.cache
     def note(what: str) -> None:

@@ -196,7 +196,9 @@ class Writes:
         new, new_path = self._find(call, call.syscall.other, False)
         if _slash(new_path) and not status(new.file):
             raise error(errno.ENOENT)
-        if is_open_file(old):  # One that has no name yet, from O_TMPFILE.
+        if is_open_file(old) and call.flags():  # Such as one from O_TMPFILE, which has no name.
+            if not os.readlink(old.file).startswith(self._layer.tops):
+                raise error(errno.EXDEV)
             files: list[Argument] = [AT_FDCWD, old.file, AT_FDCWD, self._vacancy(new)]
             return Redirect("linkat", [*files, AT_SYMLINK_FOLLOW])
         if self._real.includes(old) and self._real.includes(new):

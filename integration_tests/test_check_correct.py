@@ -169,6 +169,14 @@ def fsdp2_in_bfloat16_with_checkpointing():
 
 
 @whole
+def fsdp2_whose_state_is_taken_before_the_first_step():
+    model = fully_shard(mlp())
+    torch.optim.SGD(model.parameters())
+    model.state_dict()
+    train(model)
+
+
+@whole
 def fsdp1_with_its_own_clip():
     model = FullyShardedDataParallel(mlp())
     train(model, before=lambda: model.clip_grad_norm_(0.1))

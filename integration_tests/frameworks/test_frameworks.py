@@ -187,7 +187,8 @@ def test_a_dry_run_resumes_from_a_real_checkpoint_and_leaves_it(folder, name):
         words = script("megatron", 2, 1) if name == "megatron" else JOBS[name][0]
         if name.startswith("titan"):
             words = [*words, f"--training.steps={steps}", "--checkpoint.enable"]
-            words += ["--checkpoint.no-last-save-model-only"]
+            words += ["--checkpoint.no-last-save-model-only", "--training.seq_len=32"]
+            words += ["--training.mixed_precision_param=float32"]
         done = under_fakepg(folder, *command, *words, STEPS=str(steps))
         assert done.returncode == 0, done.stdout
         return done.stdout
@@ -197,8 +198,9 @@ def test_a_dry_run_resumes_from_a_real_checkpoint_and_leaves_it(folder, name):
 
     first, before = losses_in(go(3, "run", "--nproc-per-node=2")), files()
     checked = go(6, "check")
-    for printed in (checked, go(6, "mirror", "--world-size=2"), go(6, "plan", "--world-size=2")):
-        assert "this dry run has changed none of your files" in printed
+    planned = go(6, "plan", "--world-size=2", "--steps=9")
+    for printed in (checked, planned, go(6, "mirror", "--world-size=2")):
+        assert "this dry run has changed none of your files" in printed, printed
     assert files() == before
     resumed = losses_in(go(6, "run", "--nproc-per-node=2"))[-3:]
     assert losses_in(checked)[-3:] == pytest.approx(resumed, rel=1e-5)

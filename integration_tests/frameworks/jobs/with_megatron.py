@@ -9,7 +9,7 @@ import sys
 
 import torch
 import torch.distributed as dist
-from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -49,8 +49,8 @@ model = GPTModel(
     pre_process=parallel_state.is_pipeline_first_stage(),
     post_process=is_last,
 ).cuda()
-if os.path.exists("out-3"):
-    model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), "out-3"))
+if os.path.exists(checkpoint := f"rank-{dist.get_rank()}.pt"):
+    model.load_state_dict(torch.load(checkpoint))
 model = DistributedDataParallel(config, DistributedDataParallelConfig(), model)
 optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-2), [model])
 tokens = torch.randint(16, (2, 17), generator=torch.Generator().manual_seed(0)).cuda()
@@ -78,6 +78,4 @@ for _ in range(3):
     if is_last and dist.get_rank() == dist.get_world_size() - 1:
         print("LOSS", sum(losses) / len(losses))
 if "STEPS" in os.environ:
-    os.makedirs(folder := f"out-{os.environ['STEPS']}", exist_ok=True)
-    dist.barrier()
-    dist_checkpointing.save(model.module.sharded_state_dict(), folder)
+    torch.save(model.module.state_dict(), checkpoint)

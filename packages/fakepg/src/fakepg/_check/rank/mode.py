@@ -108,7 +108,9 @@ class Mode(dispatcher.TorchDispatchMode):
         if not (tape := self._watcher.taping(tensors)):
             return run()
         if any(dispatcher.has_own_dispatch(type(each)) for each in tensors):
-            with tape.region(tensors, is_subclass=True), dispatcher.entered(self):
+            # To detach a parameter, as `state_dict` does, is not to compute with it.
+            region = tape.region(tensors, is_subclass=True, computes=kind.name != "detach")
+            with region, dispatcher.entered(self):
                 self._is_subclass_next = True
                 return run()
         if not all(map(is_describable, tensors)):

@@ -109,7 +109,9 @@ class Tape:
         return view
 
     @contextlib.contextmanager
-    def region(self, tensors: Sequence[Tensor], is_subclass: bool = False) -> Iterator[bool]:
+    def region(
+        self, tensors: Sequence[Tensor], is_subclass: bool = False, computes: bool = True
+    ) -> Iterator[bool]:
         """Around a custom function or an operator of a subclass: its kernels are not autograd's.
 
         Gives whether autograd records the whole.
@@ -121,7 +123,7 @@ class Tape:
                 roles[memory] = self._role(tensor, memory)
         if is_recorded := self._is_recorded(tensors):
             self._regions.append(roles)
-            self._recorded(strided, None)
+            self._recorded(strided if computes else (), None)
         self._subclass_depth += is_subclass
         try:
             yield is_recorded

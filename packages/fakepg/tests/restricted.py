@@ -8,8 +8,9 @@ import sys
 
 # The calls that fail, by their numbers on x86-64 and on ARM64.
 REFUSED = {
-    # As in a default Docker container: unshare, mount, setns and pivot_root.
-    "without namespaces": [(272, 97), (165, 40), (308, 268), (155, 41)],
+    # As in a default container of Docker 20.10: unshare, mount, setns, pivot_root, process_vm_readv
+    # and process_vm_writev.
+    "without namespaces": [(272, 97), (165, 40), (308, 268), (155, 41), (310, 270), (311, 271)],
     "without ptrace": [(101, 117)],
 }
 NEW_USER_NAMESPACE, NO_NEW_PRIVILEGES, SET_SECCOMP = 0x10000000, 38, 22

@@ -185,7 +185,7 @@ def test_an_output_never_replaces_a_file_that_the_job_reads(cli, tmp_path, words
     (tmp_path / "read.sh").write_text("cat data")
     done = cli(*words.split(), script="print(open('data').read())")
     assert '{"rate": 3}' in done.stdout + done.stderr
-    assert (done.returncode, "which the job reads" in done.stderr) == (2, True), done.stderr
+    assert (done.returncode, "which the job uses" in done.stderr) == (2, True), done.stderr
     assert (tmp_path / "data").read_text() == '{"rate": 3}'
 
 

@@ -5,11 +5,11 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 import uuid
 from pathlib import Path
 
 import pytest
+from dry_running import until
 
 COMMANDS = {
     "run": "run --nproc-per-node 1",
@@ -55,13 +55,6 @@ def processes_with(mark):
         except OSError:
             continue
     return found
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return condition()
 
 
 def survivors(folder, words, sent, least, **environment):

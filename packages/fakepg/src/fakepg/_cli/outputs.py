@@ -36,7 +36,7 @@ def watch(path: Path, sandbox: Sandbox) -> None:
 def save(flag: str, path: Path, write: Callable[[Path], None], sandbox: Sandbox) -> None:
     """Raises `UsageError` if the job has used the file that is there."""
     if sandbox.has_seen(path):
-        raise UsageError(f"{flag} would overwrite {path}, which the job reads. Name another file")
+        raise UsageError(f"{flag} would overwrite {path}, which the job uses. Name another file")
     sandbox.write(path, write)
 
 

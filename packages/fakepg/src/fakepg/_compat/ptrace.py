@@ -1,6 +1,7 @@
 """Stops another process at chosen system calls, and changes them. See ptrace(2) and seccomp(2)."""
 
 import ctypes
+import errno
 import os
 import signal
 import struct
@@ -37,7 +38,7 @@ _OPTIONS = 0x1 | 0x2 | 0x4 | 0x8 | 0x10 | 0x80 | 0x100000
 _GENERAL_REGISTERS, _ARM_CALL_NUMBER = 1, 0x404
 _SET_DUMPABLE, _SET_SECCOMP, _NO_NEW_PRIVILEGES, _SET_PTRACER = 4, 22, 38, 0x59616D61
 _SET_DEATH_SIGNAL, _FILTER_MODE = 1, 2
-_PAGE, _MOST_PATH_BYTES = 4096, 4096
+_PAGE, _MOST_PATH_BYTES, _MOST_OPEN = 4096, 4096, 64
 _LONG = ctypes.c_long
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -88,9 +89,8 @@ class Tracing:
         self._machine, self._layout = machine, struct.Struct(f"{machine.size}q")
         self._registers = ctypes.create_string_buffer(self._layout.size)
         self._span = _Span(ctypes.addressof(self._registers), self._layout.size)
-        self._page = ctypes.create_string_buffer(_PAGE + 1)
-        self._here, self._there = _Span(ctypes.addressof(self._page), _PAGE), _Span()
-        self._zero, self._one = _LONG(0), _LONG(1)
+        self._general = _LONG(_GENERAL_REGISTERS)
+        self._memories: dict[int, int] = {}
 
     def seize(self, thread: int) -> None:
         _checked(_libc.ptrace(_SEIZE, thread, None, _LONG(_OPTIONS)))
@@ -110,7 +110,7 @@ class Tracing:
         return former.value
 
     def registers(self, thread: int) -> tuple[int, ...]:
-        _checked(_libc.ptrace(_GET, thread, self._one, self._span))
+        _checked(_libc.ptrace(_GET, thread, self._general, self._span))
         return self._layout.unpack(self._registers)
 
     def replace_call(
@@ -147,31 +147,47 @@ class Tracing:
             span = _Span(ctypes.addressof(value := ctypes.c_int(number)), ctypes.sizeof(value))
             _checked(_libc.ptrace(_SET, thread, _LONG(_ARM_CALL_NUMBER), span))
         self._layout.pack_into(self._registers, 0, *registers)
-        _checked(_libc.ptrace(_SET, thread, _LONG(_GENERAL_REGISTERS), self._span))
+        _checked(_libc.ptrace(_SET, thread, self._general, self._span))
 
     def read(self, thread: int, address: int, size: int) -> bytes:
-        """Up to a page."""
-        self._load(thread, address, size)
-        return self._page.raw[:size]
+        try:
+            data = os.pread(self._memory_of(thread), size, address)
+        except OSError:
+            data = b""
+        if len(data) < size:
+            raise _bad_address()
+        return data
 
     def read_text(self, thread: int, address: int) -> bytes:
         """Up to its zero byte. It is cut short once it is too long to be a path."""
-        text = b""
-        while len(text) < _MOST_PATH_BYTES:
+        text, end = b"", b""
+        while not end and len(text) < _MOST_PATH_BYTES:
             size = _PAGE - (address + len(text)) % _PAGE  # The next page may not be mapped.
-            self._load(thread, address + len(text), size)
-            piece = self._page.value[:size]
+            piece, end, _ = self.read(thread, address + len(text), size).partition(b"\0")
             text += piece
-            if len(piece) < size:
-                break
         return text
 
-    def _load(self, thread: int, address: int, size: int) -> None:
-        there, one = self._there, self._one
-        there[0], there[1] = address, size
-        _checked(_libc.process_vm_readv(thread, self._here, one, there, one, self._zero))
-
     def write(self, thread: int, address: int, data: bytes) -> None:
-        buffer, one = ctypes.create_string_buffer(data), self._one
-        here, there = _Span(ctypes.addressof(buffer), len(data)), _Span(address, len(data))
-        _checked(_libc.process_vm_writev(thread, here, one, there, one, self._zero))
+        try:
+            written = os.pwrite(self._memory_of(thread), data, address)
+        except OSError:
+            written = 0
+        if written < len(data):
+            raise _bad_address()
+
+    def _memory_of(self, thread: int) -> int:
+        """Through /proc, since Docker 20.10 allows ptrace and refuses `process_vm_readv`."""
+        if thread not in self._memories:
+            if len(self._memories) >= _MOST_OPEN:
+                self.forget(next(iter(self._memories)))
+            self._memories[thread] = os.open(f"/proc/{thread}/mem", os.O_RDWR)
+        return self._memories[thread]
+
+    def forget(self, thread: int) -> None:
+        """Call this when a thread has ended, or has started another program."""
+        if thread in self._memories:
+            os.close(self._memories.pop(thread))
+
+
+def _bad_address() -> OSError:
+    return OSError(errno.EFAULT, os.strerror(errno.EFAULT))

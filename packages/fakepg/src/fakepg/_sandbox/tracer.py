@@ -100,6 +100,7 @@ class Tracer:
         return tracing.resume(thread)
 
     def _forget(self, thread: int) -> None:
+        self._tracing.forget(thread)
         self._at_exit.pop(thread, None)
         self._memory.pop(thread, None)
         self._in_flight.discard(thread)

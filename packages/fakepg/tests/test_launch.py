@@ -39,9 +39,10 @@ ENDING = """
 @pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS.values())
 def test_a_rank_ends_as_python_would(cli, tmp_path, command):
-    done = cli(*command.split(), "--out=r", "train.py", script=ENDING)
+    flags = ("--out=r", "--dry-run", "--keep-files=kept")
+    done = cli(*command.split(), *flags, "train.py", script=ENDING)
     assert done.returncode == 0, done.stderr
-    assert (tmp_path / "log").read_text() == "child 1 thread handler"
+    assert (tmp_path / "kept/log").read_text() == "child 1 thread handler"
     assert "KeyError: 'in the child'" in done.stderr
     assert "train.py:15" in cli("report", "r").stdout, "the call of an exit handler is recorded"
 

@@ -92,9 +92,9 @@ def test_a_sharded_checkpoint_is_not_written_and_an_older_one_stays(cli, tmp_pat
         mesh = DeviceMesh("cpu", range(dist.get_world_size()))
         dcp.save({"weight": distribute_tensor(weight, mesh, [Shard(0)])}, checkpoint_id="saved")
     """
-    whole = cli("mirror", "--world-size=1", "train.py", script=script)
+    whole = cli("mirror", "--world-size=1", "--no-dry-run", "train.py", script=script)
     before = {path: path.read_bytes() for path in (tmp_path / "saved").iterdir()}
-    part = cli("mirror", "--world-size=4", "train.py")
+    part = cli("mirror", "--world-size=4", "--no-dry-run", "train.py")
     assert (whole.returncode, part.returncode) == (0, 0), part.stderr
     assert ["was not written" in each.stderr for each in (whole, part)] == [False, True]
     assert {path: path.read_bytes() for path in (tmp_path / "saved").iterdir()} == before != {}

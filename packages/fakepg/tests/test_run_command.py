@@ -121,7 +121,9 @@ def test_nothing_is_left_after_a_signal(tmp_path, victim, sent, status):
     while any(map(is_alive, family)) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert (len(family), list(filter(is_alive, family))) == (6, [])
-    assert not [name for name in set(os.listdir("/dev/shm")) - shared_before if "fakepg" in name]
+    new = [f"/dev/shm/{name}" for name in set(os.listdir("/dev/shm")) - shared_before]
+    # A folder is that of another test's dry run.
+    assert not [path for path in new if "fakepg" in path and os.path.isfile(path)]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import signal
+import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -108,11 +109,12 @@ def _without_values(config: Config, template: Template) -> Iterator[Config]:
     if not config.shapes_only:
         yield config
         return
+    folder = tempfile.mkdtemp(dir=template.folder)
     try:
-        yield replace(config, folder=template.folder)
+        yield replace(config, folder=folder)
     finally:
         with contextlib.suppress(FileNotFoundError):
-            if rows := dict.fromkeys(guesses_in(template.folder).read_text("utf-8").splitlines()):
+            if rows := dict.fromkeys(guesses_in(folder).read_text("utf-8").splitlines()):
                 table = text.columns([row.split("\t", 1) for row in rows])
                 worlds.notice("\n  ".join([_GUESSED, *table]))
 

@@ -48,7 +48,7 @@ class Supervisor:
         self._next_inquiry = self._waits.grace
         self._released: set[int] = set()
         self._undecided: int | None = None
-        self._idleness = Idleness()
+        self._idleness, self._is_suspected = Idleness(), False
         self._patience.run_out(None)
 
     def run(self) -> Ending | None:
@@ -216,7 +216,9 @@ class Supervisor:
             found = suspicion.finding(self._views(), self._rest.may_act(), busy)
         if ending := self._patience.run_out(found):
             return ending
-        if found:
+        # Once for each standstill, since a rank that polls is now in its call and now out of it.
+        if found and not self._is_suspected:
+            self._is_suspected = True
             message = self._patience.notice(found)
             if (topic := re.sub(r"\d", "", message)) not in self._noticed:
                 self._noticed.add(topic)

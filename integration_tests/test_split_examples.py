@@ -86,7 +86,7 @@ def test_training_on_three_axes_equals_one_process(backend, dtype, before, after
 def test_check_finds_nothing_in_a_first_run_or_a_resumed_one(schedule, tmp_path):
     words = [f"--checkpoint={tmp_path}/last", f"--schedule={schedule}", "--steps=2"]
     for _ in range(2):
-        print(check := fakepg.check(TRAINING, words, world_size=8))
+        print(check := fakepg.check(TRAINING, words, world_size=8, dry_run=False))
         assert (check.findings, check.has_finished, check.steps) == ((), True, 2)
         # It cannot follow a tied weight under FSDP2, whose gradient the test above compares.
         assert all("model.embed_tokens.weight" in each for each in check.not_checked)

@@ -72,7 +72,7 @@ def listed(stderr):
 
 @pytest.mark.parametrize(
     "name",
-    [n if n in ("check", "mirror", "plan") else pytest.param(n, marks=slow) for n in COMMANDS],
+    [n if n in ("check", "mirror") else pytest.param(n, marks=slow) for n in COMMANDS],
 )
 def test_a_command_changes_nothing_and_says_what_the_job_would_have(work, name):
     done = warm.cli(*COMMANDS[name])
@@ -268,6 +268,7 @@ def test_a_launcher_can_choose_the_cache_but_not_make_the_working_folder_one(hom
     assert files_in(home) == {"hf/hub/f": "1\n"}
 
 
+@slow
 def test_where_tracing_is_refused_nothing_runs_and_the_flag_is_named(work):
     def run(*words):
         words = [*restricted("without ptrace"), *FAKEPG, *words]

@@ -65,7 +65,7 @@ def planted(tmp_path, seed):
     return tmp_path / "original", tmp_path / "copy", tree(tmp_path / "original")
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=slow) for n in range(3, 20))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=slow) for n in range(1, 20))])
 def test_random_operations_show_what_they_do_on_a_copy(job, tmp_path, seed):
     original, copy, before = planted(tmp_path, seed)
     expected = subprocess.check_output(job(copy, seed), text=True)

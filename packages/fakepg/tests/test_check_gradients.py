@@ -142,6 +142,10 @@ LOCAL = {
     "foreign": lambda x: Foreign.apply(x),
     "an operator": foreign_operator,
     "straight through": lambda x: Pair.apply(x, lambda x: (8 * x).round() / 8, torch.clone),
+    "quantized by its own range": lambda x: Pair.apply(
+        x, lambda x: (x * (scale := 7 / x.abs().max())).to(torch.int8) / scale, torch.clone
+    ),
+    "a scaled gradient": lambda x: Pair.apply(x, lambda x: x * 1.0, lambda g: g * 0.3),
     "reversal": lambda x: Pair.apply(x, lambda x: x.view_as(x), torch.neg),
 }
 
@@ -161,6 +165,27 @@ def test_a_fault_is_found_behind_a_local_function(name):
     assert "It is taken as it is" in " ".join(passed_whole(job).not_checked)
     (found,) = checked(job, True).findings
     assert (found.parameters, found.source.code[-6:]) == (("0.weight", "0.bias"), "# here")
+
+
+@slow
+def test_a_local_backward_that_is_plainly_wrong_gets_a_warning():
+    def job(is_broken):
+        class Swish(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(x)
+                return x * x.sigmoid()
+
+            @staticmethod
+            def backward(ctx, gradient):
+                gate = (x := ctx.saved_tensors[0]).sigmoid()  # here
+                return gradient * gate * (x if is_broken else 1 + x * (1 - gate))
+
+        model = three_layers()
+        train(model, lambda x: model[3:](Swish.apply(model[:3](x))), lambda _: reduce(model, False))
+
+    found = only_finding(job, "wrong-gradient")
+    assert (found.severity, "off the derivative" in found.summary) == ("warning", True)
 
 
 @slow
@@ -312,11 +337,44 @@ def test_a_later_step_with_other_calls_is_checked(is_faulty, found_in):
 
 
 @slow
-def test_a_step_that_differs_once_is_named():
+def test_a_step_that_differs_once_is_no_pass():
     def job():
         train(model := three_layers(), before=lambda s: reduce(model, s == 4), steps=range(9))
 
-    assert "The gradients of step 5 at" in " ".join(checked(job).not_checked)
+    report = checked(job)
+    assert (report.outcome, report.inconclusive[0][:10]) == ("inconclusive", "step 5 at ")
+    assert "The gradients of step 5 at" in " ".join(report.not_checked)
+
+
+@slow
+def test_a_later_kind_of_step_that_cannot_be_followed_is_no_pass():
+    def job():
+        model = DistributedDataParallel(three_layers())
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for step in range(9):
+            if step < 4:
+                model(batch(step)).square().mean().backward()
+            else:
+                model(batch(step)).to_sparse().square().sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+
+    report = checked(job)
+    assert (report.outcome, report.unchecked_parameters) == ("inconclusive", ())
+    assert "cannot be followed" in report.inconclusive[0]
+
+
+@slow
+def test_steps_that_replay_a_graph_are_named():
+    def job():
+        model, x, graph = three_layers(), batch(0), torch.cuda.CUDAGraph()
+        train(model, before=lambda _: average(model.parameters()), steps=range(4))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with torch.cuda.graph(graph):
+            model(x).square().mean().backward()
+        for _ in range(3):
+            graph.replay(), average(model.parameters()), optimizer.step()
+
+    assert "replay a CUDA graph, from " in " ".join(passed_whole(job).not_checked)
 
 
 @slow
@@ -332,7 +390,9 @@ def test_gradients_that_are_never_zeroed_are_no_fault_in_a_later_step():
             optimizer.step()
             model.module[4].zero_grad()
 
-    assert "an earlier step's gradient" in " ".join(passed_whole(job).not_checked)
+    report = checked(job)
+    assert (report.findings, report.outcome) == ((), "inconclusive")
+    assert "an earlier step's gradient" in report.inconclusive[0]
 
 
 def test_a_ring_is_no_pipeline():

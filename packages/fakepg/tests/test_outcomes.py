@@ -73,6 +73,38 @@ def test_a_job_whose_every_step_overflows_is_told_so():
     assert "GradScaler skipped its 2 updates" in checked(job).inconclusive[0]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("good_steps", [0, 5])
+def test_a_job_that_gradscaler_skips_for_ever_fails_and_is_stopped(good_steps):
+    def job():
+        model, scaler = DistributedDataParallel(linear()), torch.amp.GradScaler()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for step in range(100):
+            output = model(torch.rand(8, device="cuda") + dist.get_rank()).square()
+            loss = (output - 1e3 * (step >= good_steps)).sqrt().sum()  # here
+            scaler.scale(loss).backward()
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+
+    (found,) = (report := checked(job, budget=300)).findings
+    assert (found.kind, found.step, report.outcome) == ("non-finite", good_steps + 1, "failed")
+    assert "The job was stopped there" in " ".join(report.not_checked)
+    assert found.source.code.endswith("# here")
+
+
+@pytest.mark.slow
+def test_batches_that_nothing_shows_are_not_said_to_be_checked():
+    def job():
+        model = linear()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(2):
+            (model.weight @ model.bias).square().sum().backward()
+            average(model.parameters()), optimizer.step(), optimizer.zero_grad()
+
+    report = checked(job)
+    assert "The batches" not in " ".join(report.checked)
+    assert "train on the same batches" in " ".join(report.not_checked)
+
+
 @pytest.mark.parametrize(("layers", "outcome"), [(10, "passed"), (9, "inconclusive")])
 def test_at_most_a_tenth_of_the_trained_parameters_may_be_unchecked(layers, outcome):
     def job():

@@ -96,19 +96,23 @@ def is_users(stack: tuple[Frame, ...]) -> bool:
 
 
 def _lines(frame: FrameType | None) -> tuple[tuple[Line, ...], tuple[Line, ...]]:
-    found: dict[Owner, list[Line]] = {"user": [], "library": [], "machinery": []}
-    inner = []
-    while frame and frame is not _launcher_frame:
-        file = (code := frame.f_code).co_filename
+    """A frame's line takes long to work out, so it is asked for only where it is kept."""
+    users, libraries, inner = list[Line](), list[Line](), list[Line]()
+    while frame and frame is not _launcher_frame and len(users) < MOST_FRAMES:
+        kind = owner(file := (code := frame.f_code).co_filename)
         # "<string>" is `python -c`, or else generated, as a dataclass's methods are.
-        generated = file == "<string>" and frame.f_globals.get("__name__") != "__main__"
-        line = (file, frame.f_lineno or 0, code.co_name)
-        found["machinery" if generated else owner(file)].append(line)
-        # A call on Python objects makes buffers of its own.
-        if not found["user"] and ("_object" in code.co_name or not _is_thin(file)):
-            inner.append(line)
+        if file == "<string>" and frame.f_globals.get("__name__") != "__main__":
+            kind = "machinery"
+        if kind == "user":
+            users.append((file, frame.f_lineno or 0, code.co_name))
+        elif not users:
+            if kind == "library":
+                libraries.append((file, frame.f_lineno or 0, code.co_name))
+            # A call on Python objects makes buffers of its own.
+            if "_object" in code.co_name or not _is_thin(file):
+                inner.append((file, frame.f_lineno or 0, code.co_name))
         frame = frame.f_back
-    return tuple((found["user"] or found["library"])[:MOST_FRAMES]), tuple(inner)
+    return tuple(users or libraries[:MOST_FRAMES]), tuple(inner)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -25,7 +25,7 @@ from fakepg._check.judge import (
 )
 from fakepg._check.judge.comparing import TOO_SMALL, ZERO
 from fakepg._check.judge.layout import Layout
-from fakepg._check.trace import Ask, at_line, describe_failure
+from fakepg._check.trace import Ask, describe_failure
 from fakepg._model import Config, Evidence, Finding, Report, describe_ranks, text
 from fakepg._model.values import Values
 
@@ -75,7 +75,6 @@ def _judge(config: Config, layout: Layout, ask: Ask) -> Report:
     else:
         verdict = gradients.judge(layout, ask, config, explained, drifting - explained)
     models = batches.copies_of(layout)
-    copies = max(map(len, models), default=1)
     races, waived, written = files.judge(layout, functools.partial(config.waives, "file-race"))
     found = [*races, *loads.judge(layout), *non_finite.judge(traces), *clipped, *drifts]
     found += [*verdict.findings, *batches.judge(layout, models), *saves.judge(layout)]
@@ -88,7 +87,11 @@ def _judge(config: Config, layout: Layout, ask: Ask) -> Report:
     if undecided := [name for name in layout.undecided() if name not in explained | drifting]:
         notes.append(f"{text.names(undecided)}: they start equal and then differ, as shards may.")
     notes += dict.fromkeys(note for trace in traces.values() for note in trace.not_checked)
-    notes += [*_untaped(layout), *_stopped(layout, config)]
+    notes += [*map(str, verdict.gaps[:3]), *_stopped(layout, config)]
+    if replays := [trace.first_replay for trace in traces.values() if trace.first_replay]:
+        notes.append(f"The gradients of steps that replay a CUDA graph, from {min(replays)} on.")
+    if layout.taped and not batches.are_seen(layout, models):
+        notes.append("Whether ranks train on the same batches: no loader or tape shows theirs.")
     if missing:
         notes.append(f"Anything on {describe_ranks(missing)}, which gave no account.")
     if any(
@@ -115,7 +118,7 @@ def _judge(config: Config, layout: Layout, ask: Ask) -> Report:
             *(() if config.waives("replica-drift") else unknown),
         ),
         not_checked=(*notes,),
-        checked=(*_checked(layout, config.world_size, right, copies, [*verdict.steps]), io),
+        checked=(*_checked(layout, config.world_size, right, models, [*verdict.steps]), io),
         steps=layout.steps,
         checked_steps=(*verdict.steps,),
         parameters=(*names,),
@@ -136,20 +139,13 @@ def _unwaived(config: Config, findings: Sequence[Finding]) -> list[Finding]:
     return left
 
 
-def _untaped(layout: Layout) -> Iterator[str]:
-    traces = layout.traces.values()
-    untaped = {stack: step for trace in traces for step, stack in reversed(trace.untaped.values())}
-    for stack, step in sorted(untaped.items(), key=lambda each: each[1])[:3]:
-        yield (
-            f"The gradients of step {step}{at_line(stack)}. Its calls or lines differ from those "
-            "of the steps that were checked, and it did not recur when it was expected."
-        )
-
-
 def _stopped(layout: Layout, config: Config) -> Iterator[str]:
     """With `--steps`, the user has asked for that."""
     traces = layout.traces.values()
-    if config.steps is None and any(trace.is_cut_short for trace in traces):
+    stopped = [trace for trace in traces if trace.is_cut_short]
+    if any(each.non_finite and each.non_finite.what == "gradients" for each in stopped):
+        yield "All that follows those updates. The job was stopped there."
+    elif stopped and config.steps is None:
         passes = [each for trace in traces for each in loaders.of_training(trace)]
         events = {
             "the end of an epoch": not passes or any(each.is_whole for each in passes),
@@ -164,11 +160,12 @@ def _stopped(layout: Layout, config: Config) -> Iterator[str]:
 
 
 def _checked(
-    layout: Layout, world_size: int, right: int, copies: int, steps: Sequence[int]
+    layout: Layout, world_size: int, right: int, models: batches.Copies, steps: Sequence[int]
 ) -> Iterator[str]:
     if not layout.steps:
         return
     parameters = text.counted(len(layout.parameters), "parameter")
+    copies = max(map(len, models), default=1)
     yield (
         f"{text.counted(layout.steps, 'step')} of {parameters} on "
         f"{text.counted(world_size, 'rank')}. {_describe(layout, copies)}"
@@ -181,7 +178,7 @@ def _checked(
             f"The gradients of {text.counted(right, 'parameter')} are those of the loss, up to one "
             f"factor for all, in {when}. `fakepg diff --values` can check that factor."
         )
-    if copies > 1 and layout.taped:
+    if copies > 1 and layout.taped and batches.are_seen(layout, models):
         taped = layout.step_of(min(len(layout.taped), 2))
         yield f"The batches of the first {'step' if taped == 1 else f'{taped} steps'}."
     passes = (loaders.of_training(trace) for trace in layout.traces.values())

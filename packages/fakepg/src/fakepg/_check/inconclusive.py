@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from fakepg._check.judge import gradients
 from fakepg._check.judge.comparing import ZERO
 from fakepg._check.judge.layout import Layout
+from fakepg._check.trace import at_line
 from fakepg._model import describe_ranks, text
 
 NO_JOB = (
@@ -60,4 +61,14 @@ def of_training(
         yield (
             f"{share} could not be checked. The commonest reason is that {why}. Remove that cause "
             "for this run, or accept the gap with `--ignore inconclusive`."
+        )
+    most = gradients.MOST_UNCHECKED * total - len(reasons)
+    for gap in [each for each in verdict.gaps if each.names is None or len(each.names) > most][:1]:
+        advice = "Remove that cause for this run"
+        if gap.names is None:
+            advice = "Let the job take three such steps, or make one of them its first"
+        yield (
+            f"step {gap.step}{at_line(gap.stack)} has other calls or lines than the steps that "
+            f"were checked, and its gradients could not be, since {gap.why}. {advice}, or accept "
+            "the gap with `--ignore inconclusive`."
         )

@@ -1,6 +1,5 @@
 """The private names by which torch and the frameworks say how a model is laid out and trained."""
 
-import contextlib
 import math
 import sys
 import traceback
@@ -62,11 +61,26 @@ class Engine:
         return self._real.run_backward(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def unseen() -> Iterator[None]:
-    """Operators on plain tensors go past every mode, and past autograd."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
-        yield
+class unseen:
+    """Operators on plain tensors go past every mode, and past autograd.
+
+    A class, since a check enters it for each kernel, and a generator takes three times as long.
+    """
+
+    def __enter__(self) -> None:
+        self._dispatch, self._function = dispatch, function = (
+            torch._C._DisableTorchDispatch(),
+            torch._C.DisableTorchFunction(),
+        )
+        dispatch.__enter__()
+        function.__enter__()
+        self._had_grad = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        torch._C._set_grad_enabled(self._had_grad)
+        self._function.__exit__(*error)
+        self._dispatch.__exit__(*error)
 
 
 def plain(tensor: Any) -> Tensor:

@@ -108,6 +108,9 @@ class Subscriber:
     def unscaled(self, scale: float) -> None:
         """A `GradScaler` is about to step an optimizer, whose loss it multiplied by this."""
 
+    def backward_replayed(self) -> None:
+        """A CUDA graph runs the kernels of a backward pass."""
+
     def update_skipped(self) -> None:
         """A `GradScaler` has dropped the gradients, after an overflow."""
 

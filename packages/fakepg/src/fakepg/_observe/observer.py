@@ -95,6 +95,8 @@ class Observer:
             graphs.at_launch(self.counter.backward_started)
         if not graphs.is_capturing():
             self._tell(lambda each: each.backward_started(given))
+        elif internals.graph_task_id() == -1:
+            graphs.at_launch(lambda: self._tell(lambda each: each.backward_replayed()))
 
     def _make_optimizer(self, real: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         real(optimizer, *args, **kwargs)

@@ -19,6 +19,8 @@ def numbers(tensor: torch.Tensor) -> NDArray[Any]:
     """This rank's elements in a row, as float32 or float64. They may share the tensor's memory."""
     with training.unseen():
         host = switch.peek(training.plain(tensor)).detach()
+        if host.dtype is torch.float32 and host.layout is torch.strided:
+            return host.numpy().reshape(-1)
         if host.layout is not torch.strided:
             host = host.to_dense()
         if host.is_complex():

@@ -9,10 +9,11 @@ from fakepg._check.trace import RankTrace
 from fakepg._model import Evidence, Finding, describe_ranks, text
 
 _MOST_SETS = 3
+Copies = Sequence[Sequence[tuple[int, ...]]]
+"""For each model whose copies average their gradients, the ranks of each copy."""
 
 
-def copies_of(layout: Layout) -> list[list[tuple[int, ...]]]:
-    """For each model whose copies average their gradients, the ranks of each copy."""
+def copies_of(layout: Layout) -> Copies:
     traces = {rank: trace for rank, trace in layout.traces.items() if trace.taped}
     models = [each for each in layout.models(by_parameters=False) if traces.keys() >= {*each}]
     reductions = {
@@ -42,7 +43,17 @@ def _first_batch(trace: RankTrace) -> tuple[int, ...]:
     return tuple(passes[0].contents[: passes[0].ends[0]]) if passes else ()
 
 
-def judge(layout: Layout, copies: Sequence[Sequence[tuple[int, ...]]]) -> list[Finding]:
+def are_seen(layout: Layout, copies: Copies) -> bool:
+    """Whether the tape or a loader shows the first batch of every copy that has another."""
+
+    def is_seen(trace: RankTrace) -> bool:
+        return bool(_first_batch(trace)) or (0 in trace.taped and bool(trace.taped[0].data))
+
+    models = (model for each in copies if len(each) > 1 for model in each)
+    return all(any(is_seen(layout.traces[rank]) for rank in model) for model in models)
+
+
+def judge(layout: Layout, copies: Copies) -> list[Finding]:
     updates = sum(index in layout.taped for index in range(2))
     for each in copies:
         alike = collections.defaultdict(list)

@@ -80,8 +80,8 @@ class Comparison:
     right: list[Fit] = field(default_factory=list)
     wrong: list[Fit] = field(default_factory=list)
     undecided: dict[str, str] = field(default_factory=dict)
-    changes: dict[Stack, dict[str, None]] = field(default_factory=dict)
-    """By line, the gradients that are judged as they were before the script changed them."""
+    changes: Sequence[Stack] = ()
+    """Lines that change gradients, which are judged as they were before."""
 
 
 def _clusters(fits: Iterable[Fit], close: float) -> list[list[Fit]]:

@@ -91,19 +91,18 @@ def _given(
     return sample.direction, lineage
 
 
-def _changes(comparison: Comparison) -> dict[Stack, dict[str, None]]:
-    """By line, the gradients that the script has changed, if that may be why some are not right.
+def _changes(comparison: Comparison) -> list[Stack]:
+    """The lines at which the script has changed gradients, if that may be why some are not right.
 
     Not so where whole ranks have been scaled against others, which is a fault of its own.
     """
     wrong, right = comparison.wrong, comparison.right
     is_edited = any(each.lineage.edit is not None for each in wrong)
     is_by_rank = right and not is_edited and not {f.rank for f in wrong} & {f.rank for f in right}
-    found: dict[Stack, dict[str, None]] = {}
-    for fit in (*wrong, *right) if wrong and not is_by_rank else ():
-        if reduced := fit.lineage.reduced:
-            found.setdefault(reduced.changed_at, {})[fit.key.name] = None
-    return found
+    if not wrong or is_by_rank:
+        return []
+    reduced = filter(None, (fit.lineage.reduced for fit in (*wrong, *right)))
+    return [*dict.fromkeys(each.changed_at for each in reduced)]
 
 
 def _may_be_shard(layout: Layout, rank: int, key: Key) -> bool:

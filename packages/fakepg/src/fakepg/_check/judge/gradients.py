@@ -10,22 +10,27 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fakepg._check import sketches
-from fakepg._check.judge import blame, recomputation, sweeping, token_weights
+from fakepg._check.judge import (
+    blame,
+    later_steps,
+    local_functions,
+    recomputation,
+    sweeping,
+    token_weights,
+)
 from fakepg._check.judge.blame import Comparison
 from fakepg._check.judge.comparing import TOO_SMALL, UNUSED, ZERO, compare
 from fakepg._check.judge.layout import Layout
-from fakepg._check.trace import Ask, Swept, at_line, describe_failure
+from fakepg._check.trace import DEVIATES, Ask, Swept, at_line, describe_failure
 from fakepg._model import Config, Finding, describe_ranks, text
 
 MOST_UNCHECKED = 0.1
 """The share of the trained parameters, by count, past which a job cannot pass."""
 _MOST_LOSSES_APART = 32
 _OTHER_SCALE = 0.7
+_ROUNDING = (TOO_SMALL, ZERO)
 _CHANGED = "What the script does to gradients{}. They are checked as they were before that."
-_TRUSTED = (
-    "The backward of {}: it is not the derivative of torch's operators in its forward, as happens "
-    "with a Triton kernel, a straight-through estimator or a mistake. It is taken as it is."
-)
+_TRUSTED = f"The backward of {{}}: it {DEVIATES}. It is taken as it is."
 
 
 @dataclass
@@ -40,6 +45,7 @@ class Verdict:
     warnings: list[Finding] = field(default_factory=list)
     steps: dict[int, None] = field(default_factory=dict)
     """Those in which a gradient was found right or wrong."""
+    gaps: list[later_steps.Gap] = field(default_factory=list)
 
 
 class _Attempt(NamedTuple):
@@ -51,7 +57,7 @@ class _Attempt(NamedTuple):
     def open(self) -> tuple[int, int]:
         """How many parameters are undecided, but for rounding, or wrong; and how many undecided."""
         reasons = (why for each in self.comparisons for why in each.undecided.values())
-        undecided = sum(why not in (TOO_SMALL, ZERO) for why in reasons)
+        undecided = sum(why not in _ROUNDING for why in reasons)
         wrong = {fit.key.name for each in self.comparisons for fit in each.wrong}
         return undecided + len(wrong), undecided
 
@@ -67,7 +73,7 @@ def judge(
 ) -> Verdict:
     """Another finding has `explained` some parameters. The drift of others is waived."""
     verdict, names = Verdict(), {parts[0][0].name for parts in layout.parameters.values()}
-    settled, blamed, patterns = {*explained}, {*explained}, set[tuple[int, ...]]()
+    settled, blamed, kinds = {*explained}, {*explained}, later_steps.Kinds(layout)
     # Where optimizers update copies, or other ranks' parameters, only a later step shows how.
     pieces = [
         (key, layout.piece(rank, key)) for key, ranks in layout.holders.items() for rank in ranks
@@ -79,34 +85,42 @@ def judge(
         if not is_direct and any(trace.taped[update].is_first for trace in traces):
             continue
         pattern = tuple(trace.updates[update].pattern for trace in traces)
-        if not (unsettled := names - (settled if pattern in patterns else blamed)):
+        unsettled = names - blamed
+        if pattern in kinds:
+            unsettled -= settled - {*kinds.open_in(pattern)}
+        if not unsettled:
             continue
-        patterns.add(pattern)
         if not any(trace.taped[update].losses for trace in traces):
-            verdict.reasons |= dict.fromkeys(unsettled, "no backward pass starts from a loss")
+            undecided = dict.fromkeys(unsettled, "no backward pass starts from a loss")
+            verdict.reasons |= undecided
+            kinds.note(pattern, update, undecided)
             continue
         try:
-            comparisons, swept, _ = _best(layout, ask, update, may_drift, verdict.notes)
+            attempt = _best(layout, ask, update, may_drift)
         except sweeping.Stuck:
-            _leave(layout, update, verdict, unsettled, "the ranks' tapes do not fit together")
+            undecided = dict.fromkeys(unsettled, "the ranks' tapes do not fit together")
+            verdict.reasons |= undecided
+            kinds.note(pattern, update, undecided)
             break
         except Exception as error:  # The other judges' findings stand.
             verdict.failures.append(describe_failure(error))
-            _leave(layout, update, verdict, unsettled, "the sweep failed")
+            verdict.reasons |= dict.fromkeys(unsettled, "the sweep failed")
             break
-        _add(layout, update, verdict, comparisons, swept, unsettled)
+        undecided = _add(layout, update, verdict, attempt, unsettled)
+        verdict.reasons |= undecided
+        kinds.note(pattern, update, {n: w for n, w in undecided.items() if w not in _ROUNDING})
         blamed |= (wrong := {name for each in verdict.findings for name in each.parameters})
         settled |= verdict.right | blamed
-        settled |= {name for name, why in verdict.reasons.items() if why in (TOO_SMALL, ZERO)}
+        settled |= {name for name, why in verdict.reasons.items() if why in _ROUNDING}
         if not all(config.waives("wrong-gradient", name) for name in wrong):
             # Only those that a start of zeros has hidden so far can show anything more.
             hidden = {name for name, why in verdict.reasons.items() if why == UNUSED} - settled
             if not hidden:
                 break
             settled = names - hidden
-    else:
-        verdict.notes += _passed_over(layout, patterns)
     verdict.right -= blamed
+    if all(config.waives("wrong-gradient", n) for e in verdict.findings for n in e.parameters):
+        verdict.gaps = kinds.gaps(verdict.right)
     unknown = "no step of it is on the tape"
     if not is_direct and len(layout.taped) == 1:
         unknown = "it takes a second step to see how the optimizer's tensors reach the model"
@@ -116,34 +130,15 @@ def judge(
     return verdict
 
 
-def _passed_over(layout: Layout, patterns: Collection[tuple[int, ...]]) -> list[str]:
-    """A later update that was taped for its new pattern may lack its values, or another rank's."""
-    judged, traces = {each for pattern in patterns for each in pattern}, layout.traces.values()
-    updates = (each for trace in traces for at, each in trace.updates.items() if at > 1)
-    steps = sorted({each.step for each in updates if each.pattern not in judged})
-    why = "which differs from those that were checked. It is not whole on every rank's tape"
-    return [f"The gradients of step {step}, {why}." for step in steps[:1] if patterns]
-
-
-def _leave(layout: Layout, update: int, verdict: Verdict, names: set[str], why: str) -> None:
-    """These are not decided in this update. Some may have been right in an earlier one."""
-    verdict.reasons |= dict.fromkeys(names, why)
-    if earlier := sorted(names & verdict.right):
-        step = layout.step_of(update + 1)
-        verdict.notes.append(f"The gradient of {text.names(earlier, 4)} in step {step}: {why}.")
-
-
 def _add(
-    layout: Layout,
-    update: int,
-    verdict: Verdict,
-    comparisons: Sequence[Comparison],
-    swept: Mapping[int, Swept],
-    unsettled: set[str],
-) -> None:
+    layout: Layout, update: int, verdict: Verdict, attempt: _Attempt, unsettled: set[str]
+) -> dict[str, str]:
+    """Gives why each parameter is undecided in this update."""
     step, right, unsure = layout.step_of(update + 1), set[str](), set[str]()
-    for each in comparisons:
-        if each.right and not each.wrong and not verdict.warnings:
+    swept, undecided = attempt.swept, dict[str, str]()
+    for each in attempt.comparisons:
+        is_weighed = any(warning.kind == "uneven-weights" for warning in verdict.warnings)
+        if each.right and not each.wrong and not is_weighed:
             verdict.warnings += token_weights.judge(swept, each.ranks, step)
         each.wrong = [fit for fit in each.wrong if fit.key.name in unsettled]
         finding, reason = recomputation.judge(layout, update, each), ""
@@ -151,26 +146,27 @@ def _add(
             finding, reason = blame.explain(layout, update, each)
         verdict.findings += filter(None, [finding])
         wrong = {fit.key.name for fit in each.wrong}
-        _leave(layout, update, verdict, wrong - {*(finding.parameters if finding else ())}, reason)
-        verdict.reasons |= each.undecided
+        undecided |= dict.fromkeys(wrong - {*(finding.parameters if finding else ())}, reason)
+        undecided |= each.undecided
         right, unsure = right | {fit.key.name for fit in each.right}, unsure | wrong
         verdict.steps |= {step: None} if each.right or finding else {}
         verdict.notes += [_CHANGED.format(at_line(stack)) for stack in each.changes]
     verdict.right |= right - unsure
+    verdict.notes += filter(None, [attempt.note])
     verdict.notes += [_TRUSTED.format(name) for each in swept.values() for name in each.trusted]
+    known = {warning.source for warning in verdict.warnings}
+    verdict.warnings += [e for e in local_functions.judge(swept, step) if e.source not in known]
+    return undecided
 
 
-def _best(
-    layout: Layout, ask: Ask, update: int, may_drift: Collection[str], notes: list[str]
-) -> _Attempt:
+def _best(layout: Layout, ask: Ask, update: int, may_drift: Collection[str]) -> _Attempt:
     """A local function's own backward is used only if that decides more than its derivative does.
 
     It may hand on gradients that other backward passes of the step have worked out.
     """
     best = _attempt(layout, ask, update, may_drift, frozenset())
     if any(best.open) and (trusts := sweeping.deviating(best.swept)):
-        best = min(best, _attempt(layout, ask, update, may_drift, trusts), key=lambda e: e.open)
-    notes += [best.note] * bool(best.note)
+        return min(best, _attempt(layout, ask, update, may_drift, trusts), key=lambda e: e.open)
     return best
 
 

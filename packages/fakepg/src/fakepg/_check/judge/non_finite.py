@@ -1,6 +1,7 @@
 """non-finite: weights or an optimizer's state have become NaN or infinite."""
 
 from fakepg._check.judge.layout import Traces
+from fakepg._check.trace import MOST_SKIPPED
 from fakepg._model import Evidence, Finding, describe_ranks, text
 
 _FROM_GRADIENT = (
@@ -10,6 +11,10 @@ _FROM_GRADIENT = (
 _FROM_UPDATE = (
     "The gradients were finite, so the update did it. In float16, Adam's `eps` rounds to zero and "
     "its second moment overflows: keep the weights in float32. Otherwise check the learning rate."
+)
+_AT_ANY_SCALE = (
+    "The job goes on, and learns nothing. Guard that operator against the input that it had here, "
+    "or compute it in float32."
 )
 
 
@@ -36,15 +41,25 @@ def judge(traces: Traces) -> list[Finding]:
         ranks = [*found]
         about = "backward, since every loss was finite" if is_from_gradient else "the optimizer"
         rows.append(Evidence("first in", about, first.stack))
+    whose = f"of {text.counted(len(names), 'parameter')}"
+    summary = f"the {first.what} {whose} stopped being finite in step {step}{where}"
+    if first.what == "gradients":
+        summary = (
+            f"the gradients of step {step} are not finite at any scale{where}, so GradScaler has "
+            f"skipped {MOST_SKIPPED} updates in a row"
+        )
+        advice = _AT_ANY_SCALE
+    else:
+        rows.append(Evidence("parameters", text.names(names)))
+        advice = _FROM_GRADIENT if is_from_gradient else _FROM_UPDATE
     return [
         Finding(
             kind="non-finite",
-            summary=f"the {first.what} of {text.counted(len(names), 'parameter')} stopped being "
-            f"finite in step {step}{where}",
+            summary=summary,
             step=step,
             ranks=(*ranks,),
             parameters=(*names,),
-            evidence=(*rows, Evidence("parameters", text.names(names))),
-            advice=_FROM_GRADIENT if is_from_gradient else _FROM_UPDATE,
+            evidence=(*rows,),
+            advice=advice,
         )
     ]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fakepg._check.rank.entries import Kernel, Memory, Operand, View
+from fakepg._check.rank.entries import Kernel, Memory, Operand, View, with_operands
 from fakepg._check.rank.formulas import FORMULAS
 from fakepg._compat import dispatcher
 from fakepg._observe import reading
@@ -137,9 +137,7 @@ def pull_back(
     leaves: dict[int, tuple[Operand, Tensor]] = {}
     built: dict[int, Tensor] = {}
 
-    def build(operand: Any) -> Any:
-        if not isinstance(operand, Operand):
-            return operand
+    def build(operand: Operand) -> Tensor:
         if id(operand) not in built:
             view = operand.view
             value = (
@@ -158,9 +156,7 @@ def pull_back(
     with torch.enable_grad():
         kwargs = {name: value for name, value in kernel.kwargs.items() if not _is_out(value)}
         call = kernel.call if len(kwargs) == len(kernel.kwargs) else kernel.call.overloadpacket
-        args, kwargs = dispatcher.tree_map(
-            build, (kernel.args, kwargs), is_leaf=lambda each: isinstance(each, Operand)
-        )
+        args, kwargs = with_operands(kernel.args, kwargs, Operand, build)
         args = _for_backward(kernel.call, args)
         if kernel.generator is not None:
             _restore(kernel.generator, kernel.operands[0].device)

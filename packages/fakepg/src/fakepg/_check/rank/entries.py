@@ -1,6 +1,7 @@
 """What a tape is made of. It describes memory, so views, copies and writes in place all count."""
 
 import enum
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -92,6 +93,19 @@ class Operand(NamedTuple):
         """Whether it was given to the model, and neither computed nor trained."""
         is_given = self.role is Role.CONSTANT or self.flags & (ACTIVE | INPUT) != ACTIVE
         return is_given and not self.flags & (COMPUTED | GRADIENT | MASK)
+
+
+def with_operands(
+    args: Sequence[Any], kwargs: Mapping[str, Any], kind: type, replace: Callable[[Any], Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """An operator's arguments, with each value of this kind replaced, also within lists."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, kind):
+            return replace(value)
+        return [*map(visit, value)] if isinstance(value, list | tuple) else value
+
+    return [*map(visit, args)], {name: visit(value) for name, value in kwargs.items()}
 
 
 class Mark(NamedTuple):

@@ -1,9 +1,9 @@
 """Holds a custom autograd function's backward against its forward."""
 
-import enum
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,27 @@ from torch import Tensor
 from fakepg._backend import sites
 from fakepg._check import sketches
 from fakepg._check.rank.adjoints import Adjoints, Unfollowable
-from fakepg._check.rank.entries import Function, Operand, View
+from fakepg._check.rank.entries import Entry, Function, Kernel, Operand, View
 from fakepg._check.trace import Array, Boundary, Stack, at_line
 from fakepg._compat import training
 from fakepg._observe import reading
 
+_LEAST_MISTAKE = 0.25
+_STEPS = ("round", "floor", "ceil", "trunc", "sign", "sgn", "clamp", "hardtanh", "heaviside")
+"""The beginnings of the names of operators that a straight-through estimator passes over."""
 
-class Deviation(enum.Enum):
-    """How the backward of a function that makes no call differs from its derivative."""
 
-    BY_RANKS = enum.auto()
-    """By a number of ranks. It is held to its derivative all the same."""
-    OTHER = enum.auto()
-    """Also where its forward has no derivative that can be worked out."""
+@dataclass(frozen=True)
+class Deviation:
+    """How the backward of a function that makes no call differs from its derivative.
+
+    There is one too where its forward has no derivative that can be worked out.
+    """
+
+    is_by_ranks: bool = False
+    """By a number of ranks. It is then held to its derivative all the same."""
+    mistake: float = 0
+    """By what share, if that is large and its forward shows no reason for it."""
 
 
 def name_of(function: Function) -> str:
@@ -89,21 +97,38 @@ def returned(
 
 
 def deviation(
-    gradients: Iterator[tuple[View, Tensor]], derived: Adjoints, world_size: int, close: float
+    function: Function,
+    entries: Sequence[Entry],
+    pairs: Sequence[tuple[Array, Array]],
+    world_size: int,
+    close: float,
 ) -> Deviation | None:
-    """`gradients` is what a backward returned, and `derived` what it should have."""
-    totals: dict[View, Array] = {}  # A tensor may be given twice.
-    for view, gradient in gradients:
-        totals[view] = totals.get(view, 0) + reading.numbers(gradient)
-    found = None
-    for view, total in totals.items():
-        expected = 0 * total if (true := derived.take(view)) is None else reading.numbers(true)
-        if sketches.length(total - expected) > close / 2 * sketches.length(expected):
-            factor, left = sketches.fit(total, expected) if expected.any() else (0, 1)
-            if left > close or not sketches.is_by_ranks(factor, world_size, close):
-                return Deviation.OTHER
-            found = Deviation.BY_RANKS
-    return found
+    """`pairs` has, for each input, what the backward returned and what it should have."""
+    errors, is_by_ranks = [], True
+    for found, expected in pairs:
+        if (error := sketches.length(found - expected)) > close / 2 * sketches.length(expected):
+            factor, left = sketches.fit(found, expected) if expected.any() else (0, 1)
+            is_by_ranks &= left <= close and sketches.is_by_ranks(factor, world_size, close)
+            errors.append(error / (sketches.length(expected) or np.inf))
+    if not errors:
+        return None
+    is_mistake = max(errors) > _LEAST_MISTAKE and not _has_reason(function, entries, pairs)
+    return Deviation(is_by_ranks, max(errors) if is_mistake else 0)
+
+
+def _has_reason(
+    function: Function, entries: Sequence[Entry], pairs: Sequence[tuple[Array, Array]]
+) -> bool:
+    """Whether the forward has steps, ignores an input, or is there only for its backward."""
+    kernels = [each for each in entries if isinstance(each, Kernel)]
+    dtypes = {view.dtype for each in kernels for view in each.outputs}
+    givens = [reading.numbers(each) for each in function.given if each is not None]
+    return (
+        any(not dtype.is_floating_point or dtype.itemsize == 1 for dtype in dtypes)
+        or any(each.name.startswith(_STEPS) for each in kernels)
+        or any(not expected.any() for _, expected in pairs)
+        or any(np.array_equal(expected, given) for _, expected in pairs for given in givens)
+    )
 
 
 def _direction(tensor: Tensor) -> Array:

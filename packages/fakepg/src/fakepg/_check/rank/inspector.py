@@ -1,6 +1,7 @@
 """Puts a rank's watchers together, and answers the supervisor's questions."""
 
 import contextlib
+import math
 import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from fakepg._check.rank.ordering import Ordering
 from fakepg._check.rank.sampling import Sampler
 from fakepg._check.rank.training import Training
 from fakepg._check.trace import (
+    MOST_SKIPPED,
     Event,
     Meeting,
     RankTrace,
@@ -112,6 +114,13 @@ class Inspector(Listener, Subscriber):
 
     def update_started(self, update: Update) -> None:
         if self._most_steps is not None and update.step > self._most_steps:
+            self._trace.is_cut_short = True
+            raise Stop
+
+    def update_skipped(self) -> None:
+        """With no update, neither limit would ever be reached."""
+        is_limited = self._most_steps is not None or math.isfinite(self._config.budget or math.inf)
+        if self._ask_turn and is_limited and self._training.skipped_in_a_row >= MOST_SKIPPED:
             self._trace.is_cut_short = True
             raise Stop
 

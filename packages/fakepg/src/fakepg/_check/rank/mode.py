@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from fakepg._check.rank import applications
 from fakepg._check.rank.tape import Tape
 from fakepg._compat import dispatcher, internals, training
 from fakepg._model.op import dtype_name
@@ -107,7 +108,7 @@ class Mode(dispatcher.TorchDispatchMode):
     ) -> Any:
         if not (tape := self._watcher.taping(tensors)):
             return run()
-        tape.operator_started()
+        applications.operator_started(tape)
         if any(dispatcher.has_own_dispatch(type(each)) for each in tensors):
             # To detach a parameter, as `state_dict` does, is not to compute with it.
             region = tape.region(tensors, is_subclass=True, computes=kind.name != "detach")

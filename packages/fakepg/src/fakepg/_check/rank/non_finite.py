@@ -49,7 +49,7 @@ class Origins:
     ) -> None:
         if is_recorded:
             self._kernels.setdefault(autograd.latest_node(), (kernel.name, kernel.site.stack))
-        if "empty" not in kernel.name and not all(map(_is_finite, outputs)):
+        if "empty" not in kernel.name and not all(map(is_finite, outputs)):
             taint = self._inherited(kernel, inputs, outputs) or self._begun(kernel, outputs)
             self._taints |= {each.memory: taint for each in kernel.outputs}
 
@@ -59,11 +59,11 @@ class Origins:
         found = []
         for tensor, operand in zip(inputs, kernel.operands, strict=False):
             taint = self._taints.get(operand.view.memory)
-            if operand.flags & RECEIVED and (operand.is_written or not _is_finite(tensor)):
+            if operand.flags & RECEIVED and (operand.is_written or not is_finite(tensor)):
                 found.append(taint or _Taint(None))
             elif operand.is_written:
                 found += filter(None, [taint])
-            elif not _is_finite(tensor):
+            elif not is_finite(tensor):
                 given = Origin(f"an input of {kernel.name}", kernel.site.stack)
                 found.append(taint or (_Taint(given) if _has_nan(tensor) else _Taint(None, True)))
         if faults := [each for each in found if not each.is_constant]:
@@ -108,7 +108,7 @@ def _first_known(loss: Any) -> Any:
     for node in nodes:
         for tensor, producer in autograd.saved_by(node):
             if reading.is_readable(tensor) and producer is not None:
-                (good if _is_finite(tensor) else bad).add(producer)
+                (good if is_finite(tensor) else bad).add(producer)
         following = [each for each in autograd.inputs_of(node) if each not in visited]
         nodes += following
         visited.update(following)
@@ -126,13 +126,13 @@ def _only_passes_on(node: Any) -> bool:
     return all(
         producer is None
         and reading.is_readable(each)
-        and _is_finite(each)
+        and is_finite(each)
         and reading.numbers(each).all()
         for each, producer in autograd.saved_by(node)
     )
 
 
-def _is_finite(tensor: Tensor) -> bool:
+def is_finite(tensor: Tensor) -> bool:
     if not tensor.is_floating_point():
         return True
     with training.unseen():

@@ -48,6 +48,9 @@ class Novelty:
 
     def wanted(self, index: int, update: UpdateSamples, is_taped: bool) -> tuple[int, ...]:
         """The updates to tape, now that this one is over."""
+        if update.is_replayed:
+            self._trace.first_replay = self._trace.first_replay or update.step
+            return ()
         pushed = {key for key, sample in update.samples.items() if sample.is_pushed}
         if is_taped:
             self._taped.add(update.pattern)

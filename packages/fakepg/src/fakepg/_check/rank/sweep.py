@@ -39,16 +39,12 @@ from fakepg._check.rank.entries import (
     Window,
 )
 from fakepg._check.rank.functions import Deviation
-from fakepg._check.trace import Array, Boundary, Key, Meeting, Swept, TokenWeight, at_line
+from fakepg._check.trace import DEVIATES, Array, Boundary, Key, Meeting, Swept, TokenWeight, at_line
 from fakepg._model import Op
 from fakepg._observe import reading
 
 _SLOTTED_OUTPUTS = ("all_gather", "gather", "all_to_all")
 _SLOTTED_INPUTS = ("reduce_scatter", "scatter", "all_to_all")
-_DEVIATES = (
-    "is not the derivative of torch's operators in its forward, as happens with a Triton kernel, a "
-    "straight-through estimator or a mistake"
-)
 
 
 class Message(NamedTuple):
@@ -99,6 +95,7 @@ class Sweep:
         self._doubts: dict[str, None] = {}
         self._close, self._trusted = close, dict[str, None]()
         self._deviations: dict[str, Deviation | None] = {}
+        self._mistakes: dict[str, tuple[Boundary, float]] = {}
         self._weights: list[TokenWeight] = []
         self._averages = collections.Counter[Hashable]()  # In this microbatch, by line.
 
@@ -162,7 +159,8 @@ class Sweep:
             boundaries=self._boundaries,
             doubts=(*self._doubts,),
             trusted=(*self._trusted,),
-            deviates={name: each is Deviation.OTHER for name, each in self._deviations.items()},
+            deviates={n: bool(e and not e.is_by_ranks) for n, e in self._deviations.items()},
+            mistakes=self._mistakes,
             weights=(*self._weights,),
         )
 
@@ -247,12 +245,14 @@ class Sweep:
             self._passed[memory] = self._passed.get(memory, 0) | bit
         if deviation and ratio and name in self._trusts:
             self._trusted[name] = None
+            if deviation.mistake:
+                self._mistakes[name] = (boundary, deviation.mistake)
             self._use_own_backward(function, ratio, reached)
             return True
         if is_doubtful:
             self._doubts[f"the backward of {name} may not be the derivative of its forward"] = None
         elif deviation:
-            self._doubts[f"the backward of {name} {_DEVIATES}"] = None
+            self._doubts[f"the backward of {name} {DEVIATES}"] = None
         return False
 
     def _use_own_backward(self, function: Function, ratio: float, reached: set[Memory]) -> None:
@@ -277,16 +277,23 @@ class Sweep:
         for view, given in zip(function.outputs, function.given, strict=False):
             if view and view.has_derivative and given is not None:
                 self._adjoints.add(view, given)
-        for entry in reversed(self._tape.entries[function.kernels.start : function.kernels.stop]):
+        entries = self._tape.entries[function.kernels.start : function.kernels.stop]
+        for entry in reversed(entries):
             with self._doubting(entry):
                 if isinstance(entry, Kernel):
                     self._kernel(entry)
                 elif isinstance(entry, Unseen):
                     self._unseen(entry)
         if self._doubts:
-            return Deviation.OTHER
-        gradients = functions.returned(function, self._is_variable)
-        return functions.deviation(gradients, self._adjoints, self._world_size, self._close)
+            return Deviation()
+        totals: dict[View, Array] = {}  # A tensor may be given twice.
+        for view, gradient in functions.returned(function, self._is_variable):
+            totals[view] = totals.get(view, 0) + reading.numbers(gradient)
+        pairs = []
+        for view, total in totals.items():
+            true = self._adjoints.take(view)
+            pairs.append((total, 0 * total if true is None else reading.numbers(true)))
+        return functions.deviation(function, entries, pairs, self._world_size, self._close)
 
     def _unseen(self, entry: Unseen) -> None:
         if any(view.memory in self._adjoints for view in entry.outputs):

@@ -18,14 +18,16 @@ from torch.nn.modules import module as modules
 from torch.optim import Optimizer
 
 from fakepg._backend import sites
+from fakepg._check.rank import applications, non_finite
 from fakepg._check.rank.entries import Gradient, Memory, Window
 from fakepg._check.rank.history import History
+from fakepg._check.rank.leaves import Leaves
 from fakepg._check.rank.mode import Mode
 from fakepg._check.rank.non_finite import Origins
 from fakepg._check.rank.novelty import MOST_FIRST_UPDATES, Novelty
 from fakepg._check.rank.sampling import Held, Sampler, has_gradient
 from fakepg._check.rank.tape import Tape, TapeFull
-from fakepg._check.trace import RankTrace, UpdateSamples, describe_failure
+from fakepg._check.trace import MOST_SKIPPED, NonFinite, RankTrace, UpdateSamples, describe_failure
 from fakepg._compat import dispatcher, internals, training
 from fakepg._compat.patching import Patch, apply
 from fakepg._device import graphs
@@ -54,16 +56,16 @@ class Training(Subscriber):
         self.tapes = [Tape(0, self._trained, self._origins)]
         """One for each run of updates that are taped."""
         self.windows: dict[int, Window] = {}
-        self.is_taping = True
+        self.is_taping, self.skipped_in_a_row = True, 0
         self._trace, self._sampler, self._observer = trace, sampler, observer
         self._on_update, self._is_taped_next = on_update, is_taped_next
         self._stale: set[Memory] | None = None
         self._is_hooked, self._can_tape = False, True
         self._mode, self._while_taping = Mode(self), contextlib.ExitStack()
         self._stepped = weakref.WeakSet[Optimizer]()
-        self._leaves: dict[int, Tensor] = {}  # By id, while there is no optimizer.
+        self._leaves = Leaves()
         self._start, self._loss_scale = 0, 1.0
-        self._can_sample, self._has_begun = True, False
+        self._can_sample, self._has_begun, self._is_replayed = True, False, False
         self._losses: dict[object, tuple[Tensor, float]] = {}
 
     @property
@@ -104,13 +106,13 @@ class Training(Subscriber):
     def _trained(self) -> list[Tensor]:
         groups = (group for each in [*self._observer.optimizers] for group in each.param_groups)
         held = (each for group in groups for each in group["params"])
-        return [*filter(_is_trained, (*self._leaves.values(), *held))]
+        return [*filter(_is_trained, (*self._leaves, *held))]
 
     def finish(self) -> None:
         """Take a last look at the parameters."""
         # A script that has no optimizer and changes nothing still has gradients.
         if self._leaves and not self._trace.steps:
-            self._observer.start_update([*self._leaves.values()])
+            self._observer.start_update([*self._leaves])
             self._observer.end_update()
         self._sample(self._sampler.finish)
 
@@ -133,7 +135,7 @@ class Training(Subscriber):
             tensors = [each for each in args if isinstance(each, Tensor)]
             is_traced = training.is_transforming() or dispatcher.is_faking()
             tape = None if is_traced else self.taping(tensors)
-        return tape.function(kind, run, args) if tape else run()
+        return applications.apply(tape, kind, run, args) if tape else run()
 
     def _watching_assignments(self, real: Any) -> property:
         def assign(tensor: Tensor, value: Tensor) -> None:
@@ -218,14 +220,7 @@ class Training(Subscriber):
         if not self._leaves or internals.graph_task_id() != -1 or graphs.is_capturing():
             return run()
         with dispatcher.no_function_modes():
-            storages = {
-                training.storage_of(training.plain(t)) for t in written if is_describable(t)
-            }
-            leaves = [
-                leaf
-                for leaf in self._leaves.values()
-                if training.storage_of(training.plain(leaf)) in storages and leaf.grad is not None
-            ]
+            leaves = self._leaves.among(written)
         if not leaves or self._observer.update:
             return run()
         self._observer.start_update(leaves)
@@ -235,6 +230,9 @@ class Training(Subscriber):
             self._observer.end_update()
 
     # Backward passes.
+
+    def backward_replayed(self) -> None:
+        self._is_replayed = True
 
     def backward_started(self, given: training.Pass) -> None:
         if training.is_transforming():
@@ -264,7 +262,8 @@ class Training(Subscriber):
                         kept = training.plain(loss).detach()
                     self._losses[training.storage_of(kept), kept.storage_offset()] = (kept, value)
                 if not self._observer.optimizers:
-                    self._find_leaves(outputs)
+                    held = [Held(each, {}, {}) for each in self._leaves.find(outputs)]
+                    self._sample(lambda: self._sampler.meet(held, [*self._leaves]))
             self.guarded(lambda: self.tape.backward(losses, given))
 
     def _note_stale(self) -> None:
@@ -275,25 +274,6 @@ class Training(Subscriber):
     def _is_start(self, seed: Tensor) -> bool:
         """Whether a gradient given to backward belongs to a loss, and not to an earlier pass."""
         return seed.numel() == 1 or (self.is_taping and not self.tape.is_gradient(seed))
-
-    def _find_leaves(self, outputs: Sequence[Any]) -> None:
-        nodes = [each.grad_fn for each in outputs if isinstance(each, Tensor) and each.grad_fn]
-        visited = {*nodes}
-        for node in nodes:
-            following = dict.fromkeys(n for n, _ in node.next_functions if n and n not in visited)
-            nodes += following
-            visited |= following.keys()
-        leaves = [
-            t for each in nodes if (t := training.leaf_of(each)) is not None and is_describable(t)
-        ]
-        if parameters := [*filter(training.is_parameter, leaves)]:  # Their model may not last.
-            self._leaves |= {id(each): each for each in parameters}
-            held = [Held(each, {}, {}) for each in parameters]
-            self._sample(lambda: self._sampler.meet(held, [*self._leaves.values()]))
-        else:  # One that is not a Parameter may be only this batch.
-            self._leaves = {id(each): each for each in leaves} | {
-                at: leaf for at, leaf in self._leaves.items() if training.is_parameter(leaf)
-            }
 
     # Updates.
 
@@ -309,16 +289,34 @@ class Training(Subscriber):
 
     def update_skipped(self) -> None:
         self._trace.skipped += 1
+        self.skipped_in_a_row += 1
+        if self.skipped_in_a_row == MOST_SKIPPED and not self._trace.non_finite:
+            self._sample(self._note_overflow)
         self._losses, self._start, self._stale = {}, len(self.tape.entries), None
         self._origins.start_over()
         self.novelty.start_over()
 
+    def _note_overflow(self) -> None:
+        """A wrapper of an optimizer may also make no update, while it accumulates."""
+        with training.unseen():
+            gradients = [each.grad for each in self._trained() if each.grad is not None]
+        spoilt = [e for e in gradients if reading.is_readable(e) and not non_finite.is_finite(e)]
+        if not spoilt:
+            self.skipped_in_a_row = 0
+            return
+        taped = [self.tape.view(each).memory for each in spoilt if self.is_taping]
+        step, origin = self._observer.counter.steps + 1, self._origins.of(taped)
+        stack = sites.current().stack
+        self._trace.non_finite = NonFinite(step, "gradients", stack, {}, True, origin)
+
     def update_started(self, update: Update) -> None:
+        self.skipped_in_a_row = 0
         if update.has_new_gradients or not (samples := self.history.latest):
             samples = UpdateSamples(update.step, stack := sites.current().stack)
             if self._losses:
                 samples.loss = sum(value for _, value in self._losses.values()) / self._loss_scale
             samples.pattern, self._losses = self.novelty.pattern(stack), {}
+            samples.is_replayed, self._is_replayed = self._is_replayed, False
             self.history.begin(samples, self.is_taping)
             self._on_update(samples)
 

@@ -270,7 +270,7 @@ def frameworks(session: nox.Session) -> None:
     environment.install("-r", "integration_tests/frameworks/requirements.txt")
     environment.install_checkout()
     environment.run("fakepg", "doctor")
-    environment.pytest("integration_tests/frameworks", *session.posargs)
+    environment.pytest("--timeout=1200", "integration_tests/frameworks", *session.posargs)
 
 
 @nox.session

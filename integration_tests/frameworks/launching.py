@@ -12,7 +12,8 @@ import warm
 
 # The frameworks must reach for nothing outside of this machine.
 ALONE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled"}
-SECONDS = 280
+SECONDS = 560
+"""A CPU with no AVX-512 takes about half of this for torchtitan's steps in bfloat16."""
 
 
 def under_fakepg(folder, *words, **environment):

@@ -133,7 +133,7 @@ def judge(
 def _add(
     layout: Layout, update: int, verdict: Verdict, attempt: _Attempt, unsettled: set[str]
 ) -> dict[str, str]:
-    """Gives why each parameter is undecided in this update."""
+    """Gives why each parameter that is not right in this update is undecided."""
     step, right, unsure = layout.step_of(update + 1), set[str](), set[str]()
     swept, undecided = attempt.swept, dict[str, str]()
     for each in attempt.comparisons:
@@ -151,12 +151,12 @@ def _add(
         right, unsure = right | {fit.key.name for fit in each.right}, unsure | wrong
         verdict.steps |= {step: None} if each.right or finding else {}
         verdict.notes += [_CHANGED.format(at_line(stack)) for stack in each.changes]
-    verdict.right |= right - unsure
+    verdict.right |= (right := right - unsure)
     verdict.notes += filter(None, [attempt.note])
     verdict.notes += [_TRUSTED.format(name) for each in swept.values() for name in each.trusted]
     known = {warning.source for warning in verdict.warnings}
     verdict.warnings += [e for e in local_functions.judge(swept, step) if e.source not in known]
-    return undecided
+    return {name: why for name, why in undecided.items() if name not in right}
 
 
 def _best(layout: Layout, ask: Ask, update: int, may_drift: Collection[str]) -> _Attempt:

@@ -53,13 +53,18 @@ class Kinds:
         pushed = {key.name for key, sample in samples if sample.is_pushed}
         left = {name: (update, why) for name, why in undecided.items() if name in pushed}
         earlier = self._open.get(pattern, left)
-        self._open[pattern] = {n: e for n, e in earlier.items() if n in left or n not in pushed}
+        self._open[pattern] = {
+            name: left.get(name, each)
+            for name, each in earlier.items()
+            if name in left or name not in pushed
+        }
 
     def gaps(self, right: Collection[str]) -> list[Gap]:
         """In order. Parameters that are `right` in no step are accounted for elsewhere."""
         traces, found = self._layout.traces.values(), []
         for left in self._open.values():
-            if names := [name for name in left if name in right]:
+            # The first update may set things up.
+            if names := [name for name, (update, _) in left.items() if update and name in right]:
                 update, why = left[names[0]]
                 first = next(each.updates[update] for each in traces if update in each.updates)
                 found.append(Gap(first.step, first.stack, why, frozenset(names)))

@@ -49,6 +49,7 @@ def _by_rounding(layout: Layout, still: dict[str, list[tuple[int, Key]]]) -> Ite
     if rate := dict(trace.courses[key].last.settings).get("lr"):
         size += f", and the learning rate is {float(rate):.2g}"
     cast = trace.casts.get(piece.dtype)
+    at = cast or piece.made_at
     yield Finding(
         kind="lost-update",
         severity="warning",
@@ -59,7 +60,8 @@ def _by_rounding(layout: Layout, still: dict[str, list[tuple[int, Key]]]) -> Ite
         parameters=(*lost,),
         evidence=(
             Evidence("parameters", text.names([*lost])),
-            Evidence("cast at" if cast else "made at", size, cast or piece.made_at),
+            Evidence("rounding", size),
+            *([Evidence("cast at" if cast else "made at", stack=at)] if at else []),
             Evidence("optimizer", stack=piece.optimizer_made_at),
         ),
         advice="Keep the weights that the optimizer updates in float32, and compute in the lower "

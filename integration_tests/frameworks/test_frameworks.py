@@ -143,6 +143,14 @@ def test_check_finds_nothing_and_leaves_nothing_out(folder, name):
     assert (check.outcome, check.steps, check.not_checked) == ("passed", 3, ()), done.stdout
 
 
+@pytest.mark.parametrize("words", [(2, "frozen", "offloaded"), (3, "frozen"), (3, "offloaded")])
+def test_check_follows_zero_with_frozen_weights_and_offloading(folder, words):
+    done = under_fakepg(folder, "check", "--out=r", *script("deepspeed", *words))
+    check = fakepg.load(folder / "r").check
+    assert (check.outcome, check.not_checked) == ("passed", ()), done.stdout
+    assert len(check.parameters) == (3 if "frozen" in words else 4)
+
+
 @pytest.mark.parametrize(
     "jobs",
     [

@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO. The argument is its stage.
+"""DeepSpeed's ZeRO. The arguments are its stage, and any of "frozen" and "offloaded".
 
 With STEPS set, it resumes from the checkpoint that it finds, and saves another.
 """
@@ -20,6 +20,11 @@ config = {
     "optimizer": {"type": "AdamW", "params": {"lr": 1e-2, "torch_adam": True}},
     "zero_optimization": {"stage": int(sys.argv[1]), "reduce_bucket_size": 100_000},
 }
+if "frozen" in sys.argv:
+    model[0].weight.requires_grad = False
+if "offloaded" in sys.argv:
+    config["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
+    del config["optimizer"]["params"]["torch_adam"]
 engine, *_ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
 if os.path.exists("out/latest"):
     engine.load_checkpoint("out")

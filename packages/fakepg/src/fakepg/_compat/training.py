@@ -217,8 +217,10 @@ def master_of(parameter: Any) -> tuple[Tensor, int | None] | None:
         return master, None
     if mapping := getattr(parameter, "_hp_mapping", None):
         return mapping.hp_fragment, mapping.lp_fragment_address.start
-    if zero := getattr(parameter, "_z3_optimizer", None):
-        group, start, count = zero.grad_position[zero.get_param_id(parameter)]
+    zero = getattr(parameter, "_z3_optimizer", None)
+    # A parameter that is frozen, or that the optimizer was not given, has no position.
+    if zero and (position := zero.grad_position.get(zero.get_param_id(parameter))):
+        group, start, count = position
         shard = torch.distributed.get_rank(parameter.ds_process_group)
         count = max(0, min(count, parameter.ds_numel - shard * count))  # The rest is padding.
         return zero.fp32_partitioned_groups_flat[group].detach().narrow(0, start, count), shard

@@ -40,11 +40,20 @@ class Adjoints:
             self._window(view).zero_()
         return taken
 
+    def take_last(self, view: View) -> Tensor | None:
+        """As `take`, with no copy, where the rest of the memory is dropped."""
+        taken = self._read(view, Tensor.contiguous)
+        self.drop(view.memory)
+        return taken
+
     def peek(self, view: View) -> Tensor | None:
+        return self._read(view, lambda each: each.clone(memory_format=torch.contiguous_format))
+
+    def _read(self, view: View, copy: Callable[[Tensor], Tensor]) -> Tensor | None:
         if view.memory not in self._rows or not view.shape.numel():
             return None
-        taken = self._window(view).clone(memory_format=torch.contiguous_format)
-        if not taken.any():
+        row = (taken := copy(self._window(view))).numpy().reshape(-1)
+        if not (row[:64].any() or row.any()):  # The first few nearly always tell.
             return None
         if view.dtype.is_complex:
             taken = torch.view_as_complex(taken)
@@ -61,7 +70,7 @@ class Adjoints:
             window.add_(adjoint.to(window.dtype))
             return
         row = self._rows[view.memory][1]
-        places = torch.arange(len(row)).as_strided(
+        places = torch.arange(len(row), device="cpu").as_strided(
             window.shape, window.stride(), window.storage_offset()
         )
         row.index_add_(0, places.flatten(), adjoint.flatten().to(row.dtype))
@@ -96,7 +105,7 @@ def _as_seen(view: View, values: Tensor) -> Tensor:
 
 
 def _zeros(count: int, unit: int) -> Tensor:
-    return torch.zeros(count, dtype=torch.float64 if unit == 8 else torch.float32)
+    return torch.zeros(count, dtype=torch.float64 if unit == 8 else torch.float32, device="cpu")
 
 
 def _may_overlap(view: View) -> bool:

@@ -187,7 +187,9 @@ class Sweep:
             each.is_written and each.flags & ACTIVE for each in kernel.operands[:1]
         ):
             return  # As for autograd, a change in place under `no_grad` lets the gradient through.
-        adjoints, passed = [*map(self._adjoints.take, kernel.outputs)], 0
+        is_one_new_tensor = kernel.made == len(kernel.outputs) == 1
+        take = self._adjoints.take_last if is_one_new_tensor else self._adjoints.take
+        adjoints, passed = [*map(take, kernel.outputs)], 0
         for index, view in enumerate(kernel.outputs):
             passed |= self._passed.get(view.memory, 0)
             if kernel.starts_graph or index >= len(kernel.outputs) - kernel.made:
@@ -333,7 +335,9 @@ class Sweep:
                 if array is not None and (
                     call.inputs[at].has_derivative or call.inputs[at].is_bytes
                 ):
-                    row = torch.zeros(call.inputs[at].shape.numel(), dtype=torch.float64)
+                    row = torch.zeros(
+                        call.inputs[at].shape.numel(), dtype=torch.float64, device="cpu"
+                    )
                     part = totals.setdefault(at, row)[cut]
                     part += torch.from_numpy(array[: len(part)])
                     passed, largest = passed | message.passed, max(largest, sketches.length(array))

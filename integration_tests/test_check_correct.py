@@ -454,7 +454,9 @@ def a_compiled_transformer_with_rotary_embeddings():
     train(torch.compile(DistributedDataParallel(Model().cuda())), steps=4)
 
 
-@pytest.mark.parametrize("name", WHOLE)
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[pytest.mark.slow] * ("compiled" in each)) for each in WHOLE]
+)
 def test_it_is_checked_whole(name):
     check = checked(WHOLE[name])
     assert (check.outcome, check.not_checked) == ("passed", ()), str(check)

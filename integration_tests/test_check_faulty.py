@@ -25,8 +25,10 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
         ("pp", "stages:misdirect", "diff", []),
         ("zero", "data-norms:omit", "check", ["wrong-gradient"]),
         ("zero", "share:omit", "check", ["replica-drift"]),
-        ("dp+tp", "data-norms:omit", "check", ["replica-drift"]),
-        ("dp+tp", "sampler:omit", "check", ["same-data"]),
+        pytest.param(
+            "dp+tp", "data-norms:omit", "check", ["replica-drift"], marks=pytest.mark.slow
+        ),
+        pytest.param("dp+tp", "sampler:omit", "check", ["same-data"], marks=pytest.mark.slow),
     ],
 )
 def test_a_planted_fault_is_found(layout, fault, finder, kinds):
@@ -54,7 +56,7 @@ def test_a_model_that_one_rank_saves_as_safetensors(tmp_path, has_barrier):
 @pytest.mark.parametrize(
     ("script", "size", "words"),
     [
-        ("llama.py", 4, "--tp=2 --layers=1"),
+        pytest.param("llama.py", 4, "--tp=2 --layers=1", marks=pytest.mark.slow),
         ("megatron_block.py", 4, ""),
         pytest.param("three_dimensions.py", 8, "--schedule=zb_v", marks=pytest.mark.slow),
         pytest.param("gpt2_pipeline.py", 2, "--schedule=dualpipe_v", marks=pytest.mark.slow),

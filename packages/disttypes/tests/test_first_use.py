@@ -52,6 +52,7 @@ print(changes(imported, state()))
 """
 
 
+@pytest.mark.slow
 def test_the_import_only_lets_torch_load_a_typed_tensor():
     command = [sys.executable, "-c", COMPARE_TORCH]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout

@@ -44,6 +44,7 @@ def test_only_a_newer_release_is_untested(monkeypatch, version, is_tested):
     assert (versions.caveat() is None) == is_tested
 
 
+@pytest.mark.slow
 def test_an_untested_torch_is_tried_and_named_in_each_failure(python):
     script = """
         import contextlib, io, traceback, fakepg, torch.distributed as dist

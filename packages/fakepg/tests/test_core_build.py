@@ -128,6 +128,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("environment", "reason"),
     [({"PATH": "", "CXX": ""}, "no C++ compiler on PATH"), ({"CXX": "false"}, "false failed")],
@@ -139,6 +140,7 @@ def test_without_a_compiler_there_is_one_warning_and_a_backend(python, environme
     assert reason in done.stderr
 
 
+@pytest.mark.slow
 def test_a_binary_that_is_cut_short_is_not_loaded(cli, tmp_path, monkeypatch):
     whole = loader.load().binary.read_bytes()
     monkeypatch.setenv("FAKEPG_CXXFLAGS", UNBUILT["FAKEPG_CXXFLAGS"])

@@ -48,7 +48,7 @@ def assert_cores_agree(place, action, reductions="mirror"):
     assert_same(outcomes[0][0], outcomes[1][0])
 
 
-@pytest.mark.parametrize("examples", [200, pytest.param(1200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [60, pytest.param(1200, marks=pytest.mark.slow)])
 def test_outputs_errors_and_records_are_equal(examples):
     @settings(max_examples=examples)
     @given(calls, places, st.sampled_from(["mirror", "mirror", "identity"]))
@@ -65,6 +65,7 @@ shapes = st.lists(st.integers(0, 4), max_size=2).map(tuple)
 splits = st.lists(st.integers(-1, 3), max_size=3)
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(
     st.sampled_from(["all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single"]),

@@ -135,6 +135,7 @@ job()
 """
 
 
+@pytest.mark.slow
 def test_jobs_in_a_row_with_stores_and_new_default_groups(cli, tmp_path):
     body = """
         store = dist.TCPStore("127.0.0.1", 29558, 3, is_master=rank == 0)
@@ -173,6 +174,7 @@ def test_a_port_is_taken_only_while_its_master_lives(cli):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_check_finds_a_fault_in_a_job_that_starts_its_own_ranks(cli, tmp_path):
     body = """
         init()
@@ -322,6 +324,7 @@ def test_run_warns_of_what_it_did_not_see(cli):
     assert done.stderr.count("`fakepg exec --") >= 2
 
 
+@pytest.mark.slow
 def test_mirror_takes_a_launchers_command(cli, tmp_path):
     (tmp_path / "go.sh").write_text(
         f"cd work && RATE=3 {' '.join(TORCHRUN)} --nnodes 32 ../train.py --size 5"

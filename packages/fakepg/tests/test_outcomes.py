@@ -373,6 +373,7 @@ def test_a_timeout_takes_the_place_of_that_limit(monkeypatch):
     assert fakepg.spawn(is_slow, 2, timeout=60) == [None, None]
 
 
+@pytest.mark.slow
 def test_the_marker_fails_a_check_that_is_inconclusive(python):
     tests = """
         import pytest

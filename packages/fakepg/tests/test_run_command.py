@@ -224,6 +224,7 @@ def test_an_output_never_replaces_an_input(words, tmp_path, monkeypatch, capsys)
     assert {path: path.read_text() for path in inputs} == inputs
 
 
+@pytest.mark.slow
 def test_a_plan_is_printed_in_a_locale_that_has_only_ascii(cli):
     script = "import torch; torch.ones(8, device='cuda').exp()"
     done = cli("plan", "--world-size=1", "train.py", script=script, PYTHONIOENCODING="ascii")

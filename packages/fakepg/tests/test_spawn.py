@@ -205,6 +205,7 @@ def test_a_file_that_a_failing_function_holds_is_whole(tmp_path):
     assert gzip.decompress((tmp_path / "log").read_bytes()) == b"the last step"
 
 
+@pytest.mark.slow
 def test_worlds_may_run_at_once():
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         assert list(pool.map(lambda n: fakepg.spawn(summed, n), (2, 3))) == [[3] * 2, [6] * 3]
@@ -342,6 +343,7 @@ def polled_order():
     return tuple(order)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("observe", [any_source_order, future_order, polled_order])
 def test_a_shuffle_varies_the_order_repeatably(observe):
     first, again = ([fakepg.spawn(observe, 4, shuffle=n)[0] for n in range(6)] for _ in range(2))

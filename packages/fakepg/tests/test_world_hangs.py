@@ -349,6 +349,7 @@ def test_a_lock_that_is_never_released():
     assert lines(verdict(train, DeadlockError))[1] == "threading.Event().wait()"
 
 
+@pytest.mark.slow
 def test_a_fault_is_reported_while_other_ranks_are_busy_for_ever():
     def train(bug, fault):
         rank = dist.get_rank()

@@ -245,6 +245,7 @@ def test_a_child_of_a_rank_does_not_wait_for_the_ranks_calls():
     assert on_emulated_gpus(train) == [7, 7]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="its dynamo cannot trace a synchronize")
 def test_synchronizing_does_not_break_a_compiled_graph():
     def train():

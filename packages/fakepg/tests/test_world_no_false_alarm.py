@@ -124,6 +124,7 @@ def test_ranks_that_reach_one_call_from_different_lines():
     assert fakepg.spawn(train, 3) == [7] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 10**6])
 def test_a_rank_that_ends_early_when_nobody_needs_it(size):
     def train():

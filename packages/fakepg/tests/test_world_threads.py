@@ -128,6 +128,7 @@ def test_a_heartbeat_may_set_the_key_that_a_rank_waits_for():
     assert fakepg.spawn(train, 2, timeout=60) == [b"1"] * 2
 
 
+@pytest.mark.slow
 def test_a_daemon_that_listens_to_a_rank_which_has_ended():
     def train():
         if dist.get_rank() == 0:

@@ -293,6 +293,7 @@ def show(*arguments):
     return warm.python("-m", "pipecomm", "show", *arguments)
 
 
+@pytest.mark.slow
 def test_show_draws_text_and_svg(tmp_path):
     assert show("1F1B", "--stages", 2, "--microbatches", 3).stdout.splitlines() == [
         "rank 0  F0 F1 ..... B0--- F2 B1--- .. B2---",

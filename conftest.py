@@ -9,6 +9,7 @@ LIBRARIES = ("disttypes", "pipecomm", "hypothesis", "fakepg._check", "torch.dist
 
 
 os.environ.pop("GITHUB_ACTIONS", None)  # The tests' faulty jobs are not to annotate the workflow.
+os.environ["FAKEPG_DRILLS"] = "none"  # The tests of drills ask for them.
 
 
 @pytest.fixture(scope="session", autouse=True)

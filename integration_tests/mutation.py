@@ -14,10 +14,9 @@ import torch
 import trainers
 
 import fakepg
-from fakepg._model import Config
+from fakepg._model import Config, value_difference
 from fakepg._model.values import Values
 from fakepg._rank.script import Script
-from fakepg._report import value_difference
 from fakepg._sandbox.dry_run import Sandbox
 from fakepg._world import spawn
 

@@ -36,6 +36,10 @@ class Examination:
     values: Values | None = None
     stopped: frozenset[int] = frozenset()
     """The ranks that the limit on steps has ended."""
+    milestones: tuple[int, ...] = ()
+    """The steps after which ranks have first saved, and ended their first epoch."""
+    failures: tuple[str, ...] = ()
+    """Errors of ours."""
 
 
 def examine(config: Config, ask: Ask) -> Examination:
@@ -44,7 +48,7 @@ def examine(config: Config, ask: Ask) -> Examination:
     try:
         layout = Layout(ask("trace", dict.fromkeys(range(config.world_size), ())), ask)
         stopped = frozenset(rank for rank, trace in layout.traces.items() if trace.is_cut_short)
-        found = Examination(stopped=stopped)
+        found = Examination(stopped=stopped, milestones=(*_milestones(layout),))
         failures = [each for trace in layout.traces.values() for each in trace.failures]
         if all(trace.is_whole for trace in layout.traces.values()):
             if config.keeps_values:
@@ -54,7 +58,13 @@ def examine(config: Config, ask: Ask) -> Examination:
     except Exception as error:
         failures = [describe_failure(error)]
     reasons = (*map(inconclusive.own_failure, failures[:1]), *found.report.inconclusive)
-    return replace(found, report=replace(found.report, inconclusive=reasons))
+    return replace(found, report=replace(found.report, inconclusive=reasons), failures=(*failures,))
+
+
+def _milestones(layout: Layout) -> Iterator[int]:
+    for trace in layout.traces.values():
+        yield from filter(None, [trace.first_save])
+        yield from [each.step for each in loaders.of_training(trace) if each.number > 1][:1]
 
 
 def _judge(config: Config, layout: Layout, ask: Ask) -> Report:

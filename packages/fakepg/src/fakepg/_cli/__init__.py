@@ -5,7 +5,7 @@ import importlib
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from fakepg._cli import torchrun
@@ -45,6 +45,16 @@ def command() -> NoReturn:
     sys.exit(status)
 
 
+def _with_values_joined(words: list[str], takes_value: Mapping[str, bool]) -> list[str]:
+    """argparse would take the value in `--resume-args --resume` for a flag."""
+    index = 1
+    while index < len(words) - 1 and words[index].startswith("-") and words[index] != "--":
+        if words[index].replace("_", "-") == "--resume-args":
+            return [*words[:index], "=".join(words[index : index + 2]), *words[index + 2 :]]
+        index += 2 if takes_value.get(words[index]) else 1
+    return words
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="fakepg", description="Run a distributed PyTorch job on one machine."
@@ -61,7 +71,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     if words[:1] in (["run"], ["check"]):
         words[1:] = torchrun.spelt_out(words[1:], commands.choices[words[0]])
+    if words[:1] in (["check"], ["exec"]):
+        words = _with_values_joined(words, cpython.flags_of(commands.choices[words[0]]))
     arguments = parser.parse_args(words)
+    arguments.given = words
     status = 1
     try:
         status = modules[arguments.command].main(arguments)

@@ -3,9 +3,9 @@
 import argparse
 
 from fakepg._cli.arguments import UsageError
-from fakepg._model import Run, recording
+from fakepg._model import Run, recording, value_difference
 from fakepg._model.values import Values
-from fakepg._report import difference, value_difference
+from fakepg._report import difference
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,6 +1,8 @@
 """Run any command unchanged. Each distributed job that it starts becomes a world."""
 
 import argparse
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -62,15 +64,25 @@ def main(arguments: argparse.Namespace) -> int:
         faults = [worlds.fault_of(each) for each in arguments.inject]
         print_banner("world mode, for each job of the command", config)
         with outputs.begun(), sandbox_of(arguments, is_dry=config.checks) as sandbox:
-            return _run(words, config, faults, outputs.within(sandbox))
+            command = functools.partial(worlds.command_for, arguments, arguments.words)
+            return _run(words, config, faults, outputs.within(sandbox), command)
     except (ValueError, WorldError) as error:
         raise UsageError(error) from None
 
 
-def _run(words: list[str], config: Config, faults: list[Fault], outputs: worlds.Outputs) -> int:
-    from fakepg._world import commands, stand_ins  # No other command needs what these import.
+def _run(
+    words: list[str],
+    config: Config,
+    faults: list[Fault],
+    outputs: worlds.Outputs,
+    command: Callable[[str], str],
+) -> int:
+    # No other command needs what these import.
+    from fakepg._world import commands, drilling, stand_ins
 
     refusals: list[UsageError] = []
+    sandbox, held = outputs.sandbox, dict[int, "Result"]()
+    beginning = drilling.Beginning.of(config, sandbox)
 
     def show(number: int, result: "Result") -> None:
         try:
@@ -78,16 +90,43 @@ def _run(words: list[str], config: Config, faults: list[Fault], outputs: worlds.
         except UsageError as error:  # This is the job's thread.
             refusals.append(error)
 
-    def run(config: Config) -> "CommandResult":
-        return commands.run(words, config, faults, outputs.sandbox, show, worlds.notice)
+    def ended(number: int, result: "Result") -> None:
+        """A report that the drills may yet change is shown after them."""
+        if config.drills and not drilling.obstacle(result, config, beginning):
+            held[number] = result
+        else:
+            show(number, drilling.without_drills(result, config, beginning))
 
-    ran = stand_ins.until_served(run, _has_failed, config, outputs.sandbox, worlds.notice)
+    def run(given: Config) -> "CommandResult":
+        nonlocal config
+        config = replace(config, libraries=given.libraries)  # The drills keep its stand-ins.
+        held.clear()
+        return commands.run(words, given, faults, sandbox, ended, worlds.notice)
+
+    ran = stand_ins.until_served(run, _has_failed, config, sandbox, worlds.notice)
+    for number, result in sorted(held.items()):
+        if why := _obstacle(ran, faults):
+            ran.jobs[number] = drilling.without_drills(result, config, beginning, why)
+        else:
+            ran.jobs[number] = drilling.drilled_command(
+                result, words, config, beginning, sandbox, command, worlds.notice
+            )
+        show(number, ran.jobs[number])
     if refusals:
         raise refusals[0]
     fired = {fault for job in ran.jobs.values() for fault in job.fired}
     for note in (*ran.unseen, *(never_fired(each) for each in faults if each not in fired)):
         worlds.notice(note)
     return _sum_up(ran, config, outputs)
+
+
+def _obstacle(ran: "CommandResult", faults: list[Fault]) -> str | None:
+    if len(ran.jobs) > 1:
+        return f"the command has {len(ran.jobs)} jobs. Check each with a command of its own."
+    is_stopped = ran.killed and all(each.is_cut_short for each in ran.jobs.values())
+    if faults or ran.endings or (ran.status and not is_stopped):
+        return "the command has not run as it should."
+    return None
 
 
 def _has_failed(ran: "CommandResult") -> bool:
@@ -98,9 +137,17 @@ def _has_failed(ran: "CommandResult") -> bool:
 def _config(arguments: argparse.Namespace) -> Config:
     most = groups.core_for("exec", WorldError).MOST_RANKS
     check_installed()
-    limits = (arguments.steps, arguments.budget, arguments.json, arguments.junit)
+    limits: tuple[object, ...] = (
+        arguments.steps,
+        arguments.budget,
+        arguments.json,
+        arguments.junit,
+    )
+    limits += (arguments.drills, arguments.resume_args)
     if (arguments.strict or any(each is not None for each in limits)) and not arguments.check:
-        raise UsageError("--steps, --budget, --strict, --json and --junit need --check")
+        raise UsageError(
+            "--drills, --resume-args, --steps, --budget, --strict, --json and --junit need --check"
+        )
     cuda, gpus = cuda_of(arguments), arguments.gpus
     if gpus is not None and not (0 <= gpus <= _MOST_GPUS and (cuda == "virtual" or not gpus)):
         raise UsageError(f"expected --gpus from 0 to {_MOST_GPUS}, and without --cuda off or real")

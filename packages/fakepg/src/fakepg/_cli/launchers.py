@@ -40,10 +40,8 @@ def unwrap(arguments: argparse.Namespace, sandbox: Sandbox) -> capture.Launch | 
         raise UsageError(error) from None
     if arguments.world_size is None:
         arguments.world_size = launch.world_size
-    added = launch.variables.get("PYTHONPATH", "").split(os.pathsep)
     os.environ.update(launch.variables)
-    folders = (os.path.normpath(os.path.join(launch.directory, each)) for each in added if each)
-    sys.path[1:1] = [each for each in folders if each not in sys.path]
+    sys.path[1:1] = [each for each in launch.python_path() if each not in sys.path]
     return launch
 
 

@@ -2,9 +2,10 @@
 
 import argparse
 import contextlib
+import functools
 import signal
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -74,7 +75,9 @@ def main(arguments: argparse.Namespace) -> int:
                 _noting_unseen(watch),
                 _without_values(replace(config, environment=watch.publish()), template) as config,
             ):
-                return _with_restarts(script, config, template, outputs.within(sandbox), watch)
+                command = functools.partial(worlds.command_for, arguments, arguments.script)
+                outputs = outputs.within(sandbox)
+                return _with_restarts(script, config, template, outputs, watch, command)
         except KeyboardInterrupt:
             return 130
 
@@ -126,16 +129,25 @@ def _without_values(config: Config, template: Template) -> Iterator[Config]:
 
 
 def _with_restarts(
-    script: Script, config: Config, template: Template, outputs: worlds.Outputs, watch: Order
+    script: Script,
+    config: Config,
+    template: Template,
+    outputs: worlds.Outputs,
+    watch: Order,
+    command: Callable[[str], str],
 ) -> int:
-    from fakepg._world import forking, stand_ins
+    from fakepg._world import drilling, forking, stand_ins
+
+    def quietly(script: Script, given: Config) -> "Result":
+        return forking.run(script, given, template, outputs.sandbox, lambda notice: None)
 
     def attempt(given: Config) -> "Result":
         nonlocal config
         config = replace(config, libraries=given.libraries)  # A restart keeps its stand-ins.
         return forking.run(script, given, template, outputs.sandbox, worlds.notice)
 
-    has_finding = False
+    has_finding, beginning = False, drilling.Beginning.of(config, outputs.sandbox)
+    jobs = functools.partial(drilling.forked_job, script, quietly)
     while True:
         if config.restarts:
             result = attempt(config)
@@ -143,10 +155,13 @@ def _with_restarts(
             result = stand_ins.until_served(
                 attempt, lambda ran: ran.has_lost_a_rank, config, outputs.sandbox, worlds.notice
             )
-        report, ending = result.report, result.ending
         if config.checks:
-            reasons = (*worlds.not_looked_at(unseen.notes(watch)), *report.inconclusive)
-            result = replace(result, report=(report := replace(report, inconclusive=reasons)))
+            reasons = (*worlds.not_looked_at(unseen.notes(watch)), *result.report.inconclusive)
+            result = replace(result, report=replace(result.report, inconclusive=reasons))
+            result = drilling.drilled(
+                result, config, beginning, outputs.sandbox, jobs, command, worlds.notice
+            )
+        report, ending = result.report, result.ending
         outputs.show(config.restarts + 1, result)
         if isinstance(ending, KeyboardInterrupt):
             raise ending

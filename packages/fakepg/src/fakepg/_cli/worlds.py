@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +20,7 @@ from fakepg._cli import outputs
 from fakepg._cli.arguments import UsageError, add_flag
 from fakepg._device.libraries import catalogue
 from fakepg._model import Fault, Report, Run, describe_ranks, file
-from fakepg._model.config import BUDGET
+from fakepg._model.config import BUDGET, DRILLS, RESUMING, drills_in
 from fakepg._model.report import INCONCLUSIVE, as_json, library_notes, outcome_line
 from fakepg._report import ci
 from fakepg._sandbox.dry_run import Sandbox
@@ -42,6 +43,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     about = "with --out, also record each step's loss, gradients and weights, for `diff --values`"
     flag("--values", action="store_true", help=about)
     parser.set_defaults(check=False, steps=None, budget=None, strict=False, json=None, junit=None)
+    parser.set_defaults(drills=None, resume_args=None)
 
 
 def add_check_flags(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +51,10 @@ def add_check_flags(parser: argparse.ArgumentParser) -> None:
     flag("--steps", type=int, metavar="N", help="stop after this many optimizer steps")
     about = f"with no --steps, stop after this much training ({BUDGET:g}; inf never stops)"
     flag("--budget", type=float, metavar="SECONDS", help=about)
+    about = f"what to do to the job after its first run: all, none, or some of {','.join(DRILLS)}"
+    flag("--drills", metavar="LIST", help=about)
+    about = "what to add to the script's arguments, so that it resumes from its checkpoint"
+    flag("--resume-args", metavar='"..."', help=about)
     flag("--strict", action="store_true", help="fail on a warning too")
     flag("--json", type=Path, metavar="FILE", help="also write the report as JSON")
     flag("--junit", type=Path, metavar="FILE", help="also write the report as JUnit's XML")
@@ -68,10 +74,34 @@ def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
         "budget": BUDGET if arguments.budget is None else arguments.budget,
         "checks": arguments.check,
         "strict": arguments.strict,
+        "drills": drills_in(arguments.drills) if arguments.check else (),
+        "resume_args": _words_in(arguments.resume_args or ""),
         "ignore": tuple(arguments.ignore),
         "records": bool(arguments.out),
         "keeps_values": arguments.values,
     }
+
+
+def _words_in(resume_args: str) -> list[str]:
+    try:
+        return shlex.split(resume_args)
+    except ValueError as error:
+        raise UsageError(f"--resume-args cannot be split as a shell would: {error}") from None
+
+
+def command_for(arguments: argparse.Namespace, job: Sequence[str], drill: str) -> str:
+    """This command with only that drill, and no file to write. `job` are its last words."""
+    name, *flags = arguments.given[: len(arguments.given) - len(job)]
+    dropped = ["--drills", "--json", "--junit", "--out", "--keep-files"]
+    dropped += [] if drill in RESUMING else ["--resume-args"]
+    kept, words = list[str](), iter(flags)
+    for word in words:
+        flag, equals, _ = word.partition("=")
+        if flag.replace("_", "-") not in (*dropped, "--values"):
+            kept.append(word)
+        elif not equals and flag != "--values":
+            next(words)
+    return shlex.join(["fakepg", name, f"--drills={drill}", *kept, *job])
 
 
 def fault_of(text: str) -> Fault:

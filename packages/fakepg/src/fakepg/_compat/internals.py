@@ -18,6 +18,7 @@ INDUCTOR = ("torch:_TorchCompileInductorWrapper", "__call__")
 DYNAMO_DEVICE = "torch._dynamo.device_interface:CudaInterface"
 TRITON_DRIVER = ("triton.runtime.driver", "_create_driver")
 BUILD_EXTENSION = ("torch.utils.cpp_extension", "_jit_compile")
+NUMPY_ENTROPY = ("numpy.random.bit_generator", "randbits")
 LAUNCH_AGENT = ("torch.distributed.launcher.api", "launch_agent")
 SAVE_CHECKPOINT = ("torch.distributed.checkpoint.state_dict_saver", "_save_state_dict")
 SAVE_FAILURE = "_create_global_plan"

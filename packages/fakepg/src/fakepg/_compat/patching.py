@@ -116,6 +116,13 @@ def _targets(patch: Patch) -> list[tuple[Any, str]]:
     return targets
 
 
+class Unbound(functools.partial[Any]):
+    """Like a builtin, it does not become a method when a class keeps it."""
+
+    def __get__(self, *_: object) -> "Unbound":
+        return self
+
+
 def by(replacement: Any) -> Replace:
     return lambda _: replacement
 

@@ -20,7 +20,7 @@ from fakepg._launch.ports import JOB_KEY
 from fakepg._launch.waiting import Caller
 from fakepg._mirror.store import FakeStore
 from fakepg._model import Config
-from fakepg._rank import life
+from fakepg._rank import life, seeds
 from fakepg._rank import store as stores
 from fakepg._rank.link import Link
 from fakepg._rank.member import Member
@@ -38,6 +38,8 @@ class AttachedMember(Member):
     def connect(self, stack: contextlib.ExitStack) -> None:
         found = Patch(c10d.MODULES, "rendezvous", self._noting, "Its store is not the user's")
         apply([found, stores.patch(self._open_store)], stack)
+        if self.config.drills:
+            seeds.seed_torch()
         super().connect(stack)
         cpython.at_end_of_main(self._end)
 

@@ -44,6 +44,10 @@ class Launch:
     variables: dict[str, str] = dataclasses.field(default_factory=lambda: dict(os.environ))
     directory: str = dataclasses.field(default_factory=os.getcwd)
 
+    def python_path(self) -> list[str]:
+        added = filter(None, self.variables.get("PYTHONPATH", "").split(os.pathsep))
+        return [os.path.normpath(os.path.join(self.directory, each)) for each in added]
+
     def script(self, local_rank: int) -> Script:
         if "-c" in itertools.takewhile(lambda word: word.startswith("-"), words := [*self.words]):
             raise ValueError("the command's ranks run `python -c`. Put that code in a file")

@@ -17,7 +17,7 @@ from fakepg._compat.patching import Patch, apply, by
 from fakepg._device import switch
 from fakepg._model import Config
 from fakepg._model.op import INIT
-from fakepg._rank import debugger, life, process, redirection
+from fakepg._rank import debugger, life, process, redirection, seeds
 from fakepg._rank.link import Link
 from fakepg._rank.member import Member
 
@@ -57,6 +57,8 @@ class _ForkedMember(Member):
     def connect(self, stack: contextlib.ExitStack) -> None:
         if not self.config.real_backend:
             apply(redirection.without_network(self._store_at), stack)
+        if self.config.drills:
+            seeds.seed_all(self.rank)
         super().connect(stack)
         self.inspect_for(self._peers)
         if self.config.provides_group:

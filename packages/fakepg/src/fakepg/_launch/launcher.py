@@ -28,17 +28,20 @@ class Launcher(Processes[P]):
         self._template, self._stopped = template, False
         self._selector.register(template.socket, selectors.EVENT_READ, self._hear_template)
 
-    def begin(self, entry: str, job: object, surroundings: Surroundings, *files: int) -> None:
+    def begin(
+        self, entry: str, job: object, surroundings: Surroundings, *files: int, reads: bool = True
+    ) -> None:
         """Each rank is to call `main(job, rank, link, *files)` of the module `entry`.
 
-        The template forks them inside that module's context `around_forks(job)`.
+        The template forks them inside that module's context `around_forks(job)`. Ranks get our
+        standard input if they may read it.
         """
         present, folder = surroundings.environment, self._template.folder
         added = machines.programs_of_ranks(folder, surroundings.has_virtual_gpus, present)
         surroundings = replace(surroundings, environment={**present, **added})
         with contextlib.ExitStack() as stack:
             try:
-                stdin = os.dup(0)
+                stdin = os.dup(0) if reads else os.open(os.devnull, os.O_RDONLY)
             except OSError:
                 stdin = os.open(os.devnull, os.O_RDONLY)
             stack.callback(os.close, stdin)

@@ -24,6 +24,8 @@ class Screen:
         self.size = world_size
         self.debugged: int | None = None
         """The rank that has the terminal. Its output is always shown, at once and as it is."""
+        self.is_silent = False
+        """Whether fakepg's own notices are left out too."""
         self._width = len(str(world_size - 1))
         self._shown, self._labels = shown, labels
         self._unfinished: dict[str, int] = {}  # The rank whose line each stream is in.
@@ -46,8 +48,9 @@ class Screen:
             self._write(self._unfinished.popitem()[0], "\n")
 
     def notice(self, text: str) -> None:
-        self.finish_lines()
-        self._write("stderr", f"fakepg: {text}\n")
+        if not self.is_silent:
+            self.finish_lines()
+            self._write("stderr", f"fakepg: {text}\n")
 
     def _write(self, stream: str, text: str) -> None:
         target = getattr(sys, stream)  # Whatever pytest or a notebook has put there.

@@ -17,6 +17,8 @@ def modules_for(script: Script, config: Config) -> list[str]:
         modules += internals.HEAVY_MODULES
     if config.is_inspected:
         modules.append("fakepg._check.rank.inspector")
+    if config.drills:
+        modules.append("fakepg._drills.rank.inspector")
     if config.shapes_only:
         modules.append("fakepg._rank.shapes_only")
     return modules

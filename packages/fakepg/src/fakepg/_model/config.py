@@ -10,13 +10,21 @@ from typing import Literal
 
 from fakepg._model.cluster import Cluster, usual
 from fakepg._model.report import INCONCLUSIVE, KINDS
+from fakepg._model.variation import Variation
 from fakepg._model.waits import Waits
 
 Semantics = Literal["gloo", "nccl"]
 Cuda = Literal["virtual", "real", "off", "for nccl"]
 BUDGET = 300.0
 """The seconds of training after which the check of a script stops it, unless told otherwise."""
-_WAIVED_WHOLE = ("stream-race", "same-order", "uneven-weights", "stray-memory", INCONCLUSIVE)
+DRILLS = ("resume", "branch", "signal", "nodes", "one-rank")
+RESUMING = ("resume", "signal")
+"""The drills that start a job again on its checkpoint."""
+DRILLS_VARIABLE = "FAKEPG_DRILLS"
+_WAIVED_WHOLE = (
+    *("stream-race", "same-order", "uneven-weights", "stray-memory", "split-decision"),
+    *("size-dependent", "one-node-only", INCONCLUSIVE),
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,20 @@ def never_fired(fault: Fault) -> str:
         f"the fault {fault.action}:{fault.rank}@{fault.call} never fired, since rank {fault.rank} "
         "did not make that many calls. Choose an earlier call"
     )
+
+
+def drills_in(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    """Names, in a list or between commas, or "all" or "none". Raises `ValueError`."""
+    given = os.environ.get(DRILLS_VARIABLE) or "all" if given is None else given
+    names = [each.strip() for each in given.split(",")] if isinstance(given, str) else [*given]
+    if names in (["all"], ["none"]):
+        return DRILLS if names == ["all"] else ()
+    if unknown := [each for each in names if each not in DRILLS]:
+        raise ValueError(
+            f"expected the drills to be all, none, or some of {','.join(DRILLS)}; "
+            f"got {unknown[0]!r}"
+        )
+    return tuple(each for each in DRILLS if each in names)
 
 
 def guesses_in(folder: str) -> Path:
@@ -108,6 +130,12 @@ class Config:
     """The job is stopped after this many."""
     budget: float | None = None
     """With no `steps`, a checked job is stopped once it has trained for this many seconds."""
+    drills: Sequence[str] = ()
+    """Those that follow the first run of a check."""
+    resume_args: Sequence[str] = ()
+    """What the script is given besides, when a drill starts it again on its checkpoint."""
+    variation: Variation | None = None
+    """In a run of a drill."""
     waits: Waits = field(default_factory=Waits.from_environment)
 
     # What is looked at, and shown.
@@ -150,6 +178,8 @@ class Config:
             is_file = os.path.exists(folder) and not os.path.isdir(folder)
             if is_file or os.path.realpath(folder) == os.sep or "\n" in folder:
                 raise ValueError(f"expected --node-local to be a folder below /, got {folder!r}")
+        if self.resume_args and not {*RESUMING} & {*self.drills}:
+            raise ValueError("--resume-args needs the drill resume or signal. Add it to --drills")
         _check_waivers(self.ignore)
 
     @property
@@ -158,7 +188,7 @@ class Config:
 
     @property
     def is_inspected(self) -> bool:
-        return self.checks or self.keeps_values
+        return self.checks or self.keeps_values or self.variation is not None
 
     def waives(self, kind: str, name: str | None = None) -> bool:
         """Whether `ignore` covers all findings of this kind, or a parameter's or a file's part."""

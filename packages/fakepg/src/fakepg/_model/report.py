@@ -14,6 +14,7 @@ from fakepg._model.schema import Signed
 KINDS = (
     *("replica-drift", "wrong-gradient", "non-finite", "same-data", "file-race", "lost-state"),
     *("stream-race", "same-order", "same-shards", "uneven-weights", "lost-update", "stray-memory"),
+    *("split-decision", "size-dependent", "one-node-only"),
 )
 """The findings that can be waived."""
 INCONCLUSIVE: Literal["inconclusive"] = "inconclusive"
@@ -47,6 +48,8 @@ class Finding:
     details: tuple[str, ...] = ()
     """Lines that the text shows in place of the evidence, such as a table or a traceback."""
     advice: str = ""
+    repeat: str = ""
+    """Of a drill's finding: the command that runs only that drill."""
 
     @property
     def source(self) -> Frame | None:
@@ -57,6 +60,20 @@ class Finding:
         is_error = self.severity == "error"
         shown = self if is_error else dataclasses.replace(self, summary=f"(warning) {self.summary}")
         return f"{self.kind}: {explanation(shown)}"
+
+
+@dataclass(frozen=True)
+class Drill:
+    """What came of running the job again with one thing changed."""
+
+    name: str
+    outcome: str
+    """It is "held", "found" with a finding, "skipped" if it does not apply, or "undecided"."""
+    note: str
+    """What was done, or why not."""
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.outcome}): {self.note}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +104,7 @@ class Report:
     """The parameters whose gradient was found neither right nor wrong."""
     libraries: tuple[LibraryUse, ...] = ()
     """The GPU-only libraries that had a stand-in, and those that the job looked for in vain."""
+    drills: tuple[Drill, ...] = ()
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -126,7 +144,8 @@ def explanation(finding: Finding) -> str:
         block = "\n".join(text.plain(line, 10**5) for line in finding.details)
     else:
         block = "\n".join(_rows(finding.evidence))
-    return text.report(finding.summary, [block] if block else None, finding.advice)
+    repeat = [f"To repeat it: {text.plain(finding.repeat, 10**5)}"] if finding.repeat else None
+    return text.report(finding.summary, [block] if block else None, finding.advice, repeat)
 
 
 def outcome_line(report: Report) -> str:
@@ -154,7 +173,16 @@ def headline(report: Report) -> str:
 
 def coverage(report: Report) -> str:
     lists = _listed("Not checked", report.not_checked), _listed("Checked", report.checked)
-    return text.report(*lists, _listed("Libraries", library_notes(report)))
+    drills = _listed("Drills", _drill_notes(report.drills))
+    return text.report(*lists, drills, _listed("Libraries", library_notes(report)))
+
+
+def _drill_notes(drills: Sequence[Drill]) -> list[str]:
+    """Drills that were left out for one reason share a line."""
+    names: dict[tuple[str, str], list[str]] = {}
+    for each in drills:
+        names.setdefault((each.outcome, each.note), []).append(each.name)
+    return [str(Drill(", ".join(each), *rest)) for rest, each in names.items()]
 
 
 def library_notes(report: Report) -> list[str]:

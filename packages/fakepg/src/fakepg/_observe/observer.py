@@ -37,6 +37,8 @@ class Observer:
         """The one that is under way."""
         self.has_update_raised = False
         """Whether an exception has cut the latest one short."""
+        self.after_step: Callable[[], None] = lambda: None
+        """Runs as part of the job, at the end of each optimizer's step."""
         self._has_values, self._on_failure = has_values, on_failure
         self._depth = self._updates = 0
 
@@ -175,6 +177,7 @@ class Observer:
         graphs.at_launch(lambda: self._tell(lambda each: each.optimizer_stepped(optimizer)))
         if not self._depth:
             graphs.at_launch(self.end_update)
+            graphs.at_launch(self.after_step)
 
     def _noting_errors(self, add_hooks: Any) -> Any:
         def step(real: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:

@@ -64,10 +64,15 @@ class Member(Redirection):
         self.watch()
 
     def watch(self) -> None:
-        if self.config.is_inspected:
+        if self.config.variation:
+            from fakepg._drills.rank.inspector import DrilledInspector
+
+            self.inspector = DrilledInspector(self.config)
+        elif self.config.is_inspected:
             from fakepg._check.rank.inspector import Inspector
 
             self.inspector = Inspector(self.config)
+        if self.inspector:
             self.inspector.start()
 
     def forked(self) -> None:
@@ -96,7 +101,7 @@ class Member(Redirection):
     def inspect_for(self, peers: WorldPeers) -> None:
         """Let that world's supervisor question the inspector, if there is one."""
         if self.inspector:
-            self.inspector.join(peers.size, functools.partial(peers.agent.request, "turn"))
+            self.inspector.join(peers.rank, peers.size, peers.agent.request)
             peers.agent.inspector = self.inspector
 
     def init_process_group(self, rank: int, size: int, store: dist.Store) -> dist.Store:

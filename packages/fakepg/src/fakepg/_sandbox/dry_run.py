@@ -96,6 +96,18 @@ class Sandbox:
     def discard(self) -> None:
         """Undo the run since `start_again`. Neither the summary nor the kept files will show it."""
 
+    def snapshot(self) -> int:
+        """Remember the files as a kill of the job would leave them now. The job goes on."""
+        raise DryRunError("only a dry run can remember its files")
+
+    def go_to(self, snapshot: int) -> None:
+        """End the job's processes, and put the files back as they were then."""
+        raise DryRunError("only a dry run can put its files back")
+
+    def summary(self) -> list[str]:
+        """Of the first run. It ends the job's processes, and keeps the files if that is wanted."""
+        return []
+
     def write(self, file: Path, write: Callable[[Path], None]) -> None:
         """Really write a file, though this process may have entered."""
         write(file)
@@ -157,6 +169,12 @@ class DryRun(Sandbox):
     def discard(self) -> None:
         self._ask("restore", self._saved)
 
+    def snapshot(self) -> int:
+        return int(self._ask("snapshot"))
+
+    def go_to(self, snapshot: int) -> None:
+        self._ask("restore", snapshot)
+
     def write(self, file: Path, write: Callable[[Path], None]) -> None:
         from fakepg._sandbox import entrance
 
@@ -167,7 +185,6 @@ class DryRun(Sandbox):
         return None
 
     def summary(self) -> list[str]:
-        """Of the first run. It ends the job's processes, and keeps the files if that is wanted."""
         if self._summary is None:
             changes: list[Change] = self._ask("compare")
             notes = Path(_notes_in(str(self._scratch))).read_text(encoding="utf-8")

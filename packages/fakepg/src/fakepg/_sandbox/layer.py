@@ -296,7 +296,7 @@ class Layer:
             folder.entry.children[entry.name] = Entry(folder.entry, entry.name)
 
     def save(self) -> int:
-        """Remember the files as they stand, under a number. No process may be changing them."""
+        """Remember the files as they stand, under a number. No name may change meanwhile."""
         self._saved.append(copy.deepcopy(self._tree))
         for folder in self._folders:
             _run("cp", "-a", folder, b"%s-%d" % (folder, len(self._saved)))

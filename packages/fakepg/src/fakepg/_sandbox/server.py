@@ -167,8 +167,14 @@ class _Server:
         self._tracer.kill()
         return self._layer.save()
 
+    def snapshot(self) -> int:
+        """Every call that names a file waits meanwhile."""
+        return self._layer.save()
+
     def restore(self, number: int) -> None:
         self._tracer.kill()
+        for path in self._files.reads.watched:
+            self._files.reads.watched[path] |= self._layer.has_copied(path)
         self._layer.restore(number)
         self._files.empty_nodes()
 

@@ -11,6 +11,7 @@ from fakepg._compat import linux
 from fakepg._launch import command
 from fakepg._launch.hub import Admission, Joiner
 from fakepg._model import Config, DesertionError
+from fakepg._sandbox.dry_run import Sandbox
 from fakepg._world.ranks import Rank, Ranks
 from fakepg._world.result import Result, follow
 
@@ -18,8 +19,11 @@ from fakepg._world.result import Result, follow
 class AttachedRanks(Ranks):
     """Their output is the business of whoever started them. Without checks, so are their errors."""
 
-    def __init__(self, number: int, config: Config, joiners: Sequence[Joiner]) -> None:
-        super().__init__(config, stops_at_failure=config.checks)
+    def __init__(
+        self, number: int, config: Config, sandbox: Sandbox, joiners: Sequence[Joiner]
+    ) -> None:
+        self._is_judged = config.checks or config.variation is not None
+        super().__init__(config, sandbox, stops_at_failure=self._is_judged)
         self.largest_job = len(joiners)
         admission = Admission(number, 0, range(len(joiners)), config)
         for rank, joiner in enumerate(joiners):
@@ -51,8 +55,8 @@ class AttachedRanks(Ranks):
                 self.release(rank)
         desertion = result.ending if isinstance(result.ending, DesertionError) else None
         deserters = desertion.deserters if desertion else ()
-        is_launchers = (self.failed or desertion) and self._launcher_killed_the_rest(deserters)
-        if is_launchers and not self.config.checks:
+        is_awaited = (self.failed or desertion) and not self.config.variation
+        if is_awaited and self._launcher_killed_the_rest(deserters) and not self._is_judged:
             return replace(
                 result, ending=None, report=replace(result.report, failure=None, has_finished=True)
             )

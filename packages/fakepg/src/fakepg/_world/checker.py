@@ -1,7 +1,10 @@
 """`fakepg.check`."""
 
+import functools
 import os
+import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from fakepg._compat import versions
@@ -9,10 +12,10 @@ from fakepg._device import switch
 from fakepg._device.libraries import catalogue
 from fakepg._model import Check, Config
 from fakepg._model import cluster as clusters
-from fakepg._model.config import BUDGET, Semantics
+from fakepg._model.config import BUDGET, RESUMING, Semantics, drills_in
 from fakepg._rank.script import Script
 from fakepg._sandbox.dry_run import sandbox_for
-from fakepg._world import forking, spawn, stand_ins
+from fakepg._world import drilling, forking, spawn, stand_ins
 from fakepg._world.result import Result
 
 
@@ -33,6 +36,8 @@ def check(
     keep_files: str | os.PathLike[str] | None = None,
     cluster: str | os.PathLike[str] = clusters.USUAL,
     libraries: Sequence[str] = (),
+    drills: Sequence[str] | None = None,
+    resume_args: Sequence[object] = (),
 ) -> Check:
     """What `fakepg check` finds for a script and its arguments, on one node of `world_size` ranks.
 
@@ -44,10 +49,12 @@ def check(
 
     It is a dry run, which changes no file, and raises `OSError` if it cannot be one. `keep_files`
     is a new folder for what the script writes. `cluster` and `libraries` are what `--cluster` and
-    `--with` take.
+    `--with` take. `drills` names those that follow the first run: by default all, and with `[]`
+    none. `resume_args` are added to `args` when a drill starts the job again on its checkpoint.
     """
-    if isinstance(args, str):
-        raise TypeError(f"expected args to be a list, got {args!r}. Pass its .split()")
+    for name, words in {"args": args, "resume_args": resume_args}.items():
+        if isinstance(words, str):
+            raise TypeError(f"expected {name} to be a list, got {words!r}. Pass its .split()")
     (body := Script(os.fspath(script), [*map(str, args)])).check()
     forking.check_room(world_size)
     config = Config(
@@ -63,16 +70,43 @@ def check(
         ignore=ignore,
         cluster=clusters.load(cluster),
         libraries=catalogue.named(libraries),
+        drills=drills_in(drills),
+        resume_args=[*map(str, resume_args)],
     )
     with sandbox_for(dry_run, keep_files) as sandbox:
+        beginning = drilling.Beginning.of(config, sandbox)
+
+        def run(script: Script, given: Config) -> Result:
+            nonlocal config
+            config = replace(config, libraries=given.libraries)  # The drills keep its stand-ins.
+            return spawn.run_warm(script, given, sandbox)
+
         result = stand_ins.until_served(
-            lambda config: spawn.run_warm(body, config, sandbox),
+            functools.partial(run, body),
             lambda ran: ran.has_lost_a_rank,
             config,
             sandbox,
             lambda notice: None,  # The report names the stand-in.
         )
+        jobs = functools.partial(drilling.forked_job, body, run)
+        command = functools.partial(_command, body, config, cuda)
+        result = drilling.drilled(result, config, beginning, sandbox, jobs, command, lambda _: None)
+    if isinstance(result.ending, KeyboardInterrupt):
+        raise result.ending
     return report_of(result)
+
+
+def _command(script: Script, config: Config, cuda: str, drill: str) -> str:
+    flags = {
+        "--nproc-per-node": config.world_size,
+        "--drills": drill,
+        "--steps": config.steps,
+        "--semantics": config.semantics,
+        "--cuda": None if cuda == "emulate" else cuda,
+        "--resume-args": shlex.join(config.resume_args) if drill in RESUMING else None,
+    }
+    given = (f"{flag}={value}" for flag, value in flags.items() if value)
+    return shlex.join(["fakepg", "check", *given, script.target, *script.arguments])
 
 
 def report_of(result: Result) -> Check:

@@ -66,7 +66,9 @@ def run(
         settings = machines.settings_of(config, order.folder, "run")
         variables = order.publish() | machines.cards_of(config)
         variables |= machines.separate_nodes(config, sandbox)
-        child = command.start_on_nodes(words, variables, settings, sandbox)
+        streams = ("stdin", "stdout", "stderr") if config.variation else ()
+        silenced = dict.fromkeys(streams, subprocess.DEVNULL)
+        child = command.start_on_nodes(words, variables, settings, sandbox, **silenced)
         stack.callback(command.end, child)
 
         def interrupt(number: int, _: object) -> None:
@@ -113,7 +115,7 @@ class _Jobs:
             shown_ranks=None if shown is None else shown.intersection(range(size)),
         )
         try:
-            with contextlib.closing(AttachedRanks(number, config, joiners)) as world:
+            with contextlib.closing(AttachedRanks(number, config, self._sandbox, joiners)) as world:
                 world.fired = self._fired
                 result = doubted(world.follow(self._started_at), self._sandbox, config)
                 self.result.jobs[number] = result
@@ -137,6 +139,8 @@ class _Jobs:
         deadline, verdicts = self._started_at + (config.timeout or math.inf), 0
         while child.poll() is None or (hub.has_worlds() and not self._is_interrupted()):
             time.sleep(0.05 if child.poll() is None else 0.005)
+            if config.variation and self.result.jobs and not hub.has_worlds():
+                return  # A drill is about the job, and not what follows it.
             if verdict := forming.judge():
                 endings.append(verdict)
                 self._notice(str(verdict.finding))

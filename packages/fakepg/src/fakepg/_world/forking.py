@@ -34,7 +34,7 @@ def run(
 ) -> Result:
     """Every rank calls `body`. `warn` is told of what a world that has finished did not do."""
     size = config.world_size
-    with contextlib.closing(_ForkedRanks(template, config)) as world:
+    with contextlib.closing(_ForkedRanks(template, config, sandbox)) as world:
         # One thread a rank unless the user has chosen, as under torchrun.
         threads = {"OMP_NUM_THREADS": "1"} if size > 1 else {}
         environment = {**threads, **os.environ, **config.environment}
@@ -44,7 +44,9 @@ def run(
         is_virtual = config.cuda == "virtual"
         surroundings = Surroundings(environment, sandbox.entrance, os.getcwd(), is_virtual)
         job = (replace(config, log_folder=template.folder), body)
-        world.begin(forked.__name__, job, surroundings, world.table_file)
+        world.begin(
+            forked.__name__, job, surroundings, world.table_file, reads=not config.variation
+        )
         world.start(range(size))
         result = follow(world)
         with contextlib.suppress(WorldError):  # The template has died, and the result says so.

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fakepg._backend import groups
+from fakepg._drills.keeper import Keeper
 from fakepg._launch import Process, Processes, Screen
 from fakepg._model import Config, Fault, Finding, Packed
 from fakepg._model.libraries import LibraryUse
@@ -15,6 +16,7 @@ from fakepg._model.op import INIT
 from fakepg._rank.rendezvous import Rendezvous
 from fakepg._rank.snapshot import Leaving, Snapshot
 from fakepg._rank.store import Reply, Store
+from fakepg._sandbox.dry_run import Sandbox
 from fakepg._world.pace import Pace
 
 
@@ -48,7 +50,7 @@ class Rank(Process):
 class Ranks(Processes[Rank]):
     process = Rank
 
-    def __init__(self, config: Config, stops_at_failure: bool = True) -> None:
+    def __init__(self, config: Config, sandbox: Sandbox, stops_at_failure: bool = True) -> None:
         """Unless the world `stops_at_failure`, a rank that fails has merely ended."""
         super().__init__(Screen(size := config.world_size, config.shown_ranks, config.labels))
         self.config, self._stops_at_failure = config, stops_at_failure
@@ -63,7 +65,8 @@ class Ranks(Processes[Rank]):
         self.callers: set[int] = set()
         """The ranks that have called init_process_group."""
         self.largest_job = size if config.provides_group else 0
-        self.store = Store()
+        self.store, self.keeper = Store(), Keeper(sandbox)
+        self.screen.is_silent = config.variation is not None
         self._pace = Pace(config, self.screen.notice)
         native = groups.native_core()
         self.table_file: int = native.make_memory_file(native.Table.bytes_for(size))
@@ -158,6 +161,10 @@ class Ranks(Processes[Rank]):
             return
         if service == "turn":
             reply(self._pace.turn(*details))
+            return
+        if service == "keeper":
+            tell = self.keeper.saving if details[0] == "saving" else self.keeper.step_began
+            reply(tell(rank.number, *details[1:]))
             return
         if service == INIT:
             self._meet(rank.number, reply, *details)

@@ -4,9 +4,10 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from fakepg._drills.keeper import Save
 from fakepg._launch.output import has_terminal
 from fakepg._model import Config, DesertionError, Fault, Finding, Packed, Report, WorldError
 from fakepg._model.values import Values
@@ -18,6 +19,7 @@ from fakepg._world.supervisor import Ending, RankRaised, Supervisor
 
 if TYPE_CHECKING:
     from fakepg._check.examination import Examination
+    from fakepg._drills.logbook import Logbook
 
 INTERRUPTED = "the run was interrupted. Let it end, or limit it with --steps."
 
@@ -39,6 +41,12 @@ class Result:
     """By the limit on steps, or by the budget."""
     excused: Finding | None = None
     """A failure that is not held against the job, since the dry run may have caused it."""
+    milestones: tuple[int, ...] = ()
+    failures: tuple[str, ...] = ()
+    """These two are an `Examination`'s."""
+    logbooks: dict[int, "Logbook"] = field(default_factory=dict)
+    saves: tuple[Save, ...] = ()
+    """These two are of a drill's run."""
 
     @property
     def has_lost_a_rank(self) -> bool:
@@ -52,6 +60,7 @@ def follow(world: Ranks, started_at: float | None = None) -> Result:
     """Supervise the world, and examine its ranks if they are inspected. They are left alive."""
     config, supervisor = world.config, Supervisor(world, started_at)
     report, values, stopped = Report(), None, frozenset[int]()
+    found: dict[str, Any] = {}
     ending: Ending | KeyboardInterrupt | None
     try:
         ending = supervisor.run()
@@ -59,9 +68,13 @@ def follow(world: Ranks, started_at: float | None = None) -> Result:
             ending = supervisor.settle(ending)
             examination = _examine(world)
             report, values, stopped = examination.report, examination.values, examination.stopped
+            found = {"milestones": examination.milestones, "failures": examination.failures}
+            if config.variation:
+                books = _inspect(world, "logbook", dict.fromkeys(world.ranks, ()))
+                found |= {"logbooks": books, "saves": (*world.keeper.saves,)}
             if isinstance(ending, DesertionError) and stopped >= {*ending.deserters}:
                 # The limit on steps has ended them.
-                return replace(_result(world, report, values, None), is_cut_short=True)
+                return replace(_result(world, report, values, None), is_cut_short=True, **found)
         while not ending and world.endings < config.world_size:  # Some wait for their children.
             for rank in world.living():
                 if rank.finished:
@@ -69,7 +82,7 @@ def follow(world: Ranks, started_at: float | None = None) -> Result:
             ending = supervisor.run()
     except (KeyboardInterrupt, WorldError) as error:
         ending = error
-    return replace(_result(world, report, values, ending), is_cut_short=bool(stopped))
+    return replace(_result(world, report, values, ending), is_cut_short=bool(stopped), **found)
 
 
 def _examine(world: Ranks) -> "Examination":

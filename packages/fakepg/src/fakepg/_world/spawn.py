@@ -103,7 +103,7 @@ def run_warm(
     body: Callable[[], Any], config: Config, sandbox: Sandbox, warn: Callable[[str], None] = _warn
 ) -> Result:
     preload = [switch.PRELOAD, forked.__name__, *internals.HEAVY_MODULES]
-    preload.append("fakepg._check.rank.inspector")
+    preload.append("fakepg._drills.rank.inspector")
     if "pytest" in sys.modules:
         preload.append("pytest_fakepg._on_rank")
     with template.borrowed(preload) as borrowed:

@@ -70,13 +70,13 @@ class DataLog(Subscriber):
             started_at=source.started_at,
             loader_made_at=source.loader_made_at,
             sampler_made_at=source.sampler_made_at,
-            iterated_at=_users_iter(loader.dataset if sampler is None else sampler),
+            iterated_at=users_iter(loader.dataset if sampler is None else sampler),
         )
         self._trace.passes.append(noted)
         return noted
 
 
-def _users_iter(source: object) -> Stack:
+def users_iter(source: object) -> Stack:
     """The `__iter__` of a data set or a sampler, if the user wrote it."""
     code = getattr(inspect.unwrap(getattr(type(source), "__iter__", iter)), "__code__", None)
     if code is None or sites.owner(code.co_filename) != "user":

@@ -15,7 +15,7 @@ from typing import IO, Any, Literal
 from fakepg._backend import sites
 from fakepg._check.trace import Access, RankTrace
 from fakepg._compat import cpython, linux, training
-from fakepg._compat.patching import Patch, applied
+from fakepg._compat.patching import Patch, Unbound, applied
 from fakepg._nodes.local import LocalFolders
 from fakepg._observe.events import Subscriber
 from fakepg._observe.observer import Observer
@@ -160,7 +160,7 @@ class FileLog(Subscriber):
                     self._open.append((weakref.ref(file), access, size))
             return file
 
-        return _Unbound(open_)
+        return Unbound(open_)
 
     def _probing(self, real: Any) -> Any:
         @functools.wraps(real)
@@ -196,10 +196,3 @@ def _is_for_a_cache() -> bool:
         if sites.owner(frame.f_code.co_filename) != "machinery":
             return False
     return False
-
-
-class _Unbound(functools.partial[Any]):
-    """Like a builtin, it does not become a method when a class keeps it."""
-
-    def __get__(self, *_: object) -> "_Unbound":
-        return self

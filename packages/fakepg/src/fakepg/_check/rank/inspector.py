@@ -1,10 +1,12 @@
 """Puts a rank's watchers together, and answers the supervisor's questions."""
 
 import contextlib
+import functools
 import math
 import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -43,6 +45,7 @@ class Inspector(Listener, Subscriber):
         self._config, self._trace = config, (trace := RankTrace(os.getpid()))
         self._observer = observer = Observer(has_values=True, on_failure=self._fail)
         sampler = Sampler(trace, compares_ranks=config.checks, keeps_values=config.keeps_values)
+        self._sampler = sampler
         self._training = Training(trace, sampler, observer, self._on_update, self._is_taped_next)
         self._ordering = Ordering()
         self._files = FileLog(self._ordering.log, trace, observer)
@@ -69,15 +72,16 @@ class Inspector(Listener, Subscriber):
             stack.enter_context(self._training.watching())
             stack.enter_context(listening(self))
 
-    def join(self, world_size: int, ask_turn: Callable[[int, int, Sequence[int]], Turn]) -> None:
-        """The process has become a rank. See `Pace.turn` for the function."""
-        self._world_size, self._ask_turn = world_size, ask_turn
+    def join(self, rank: int, world_size: int, request: Callable[..., Any]) -> None:
+        """The process has become a rank. `request` asks a service of the supervisor's."""
+        self._world_size, self._ask_turn = world_size, functools.partial(request, "turn")
         self._most_steps = self._config.steps
         self._share_memory(world_size)
 
     def _share_memory(self, ranks: int) -> None:
         """The ranks' tapes have half of the free memory. With none, one still shows the layout."""
-        room = linux.available_memory() // (2 * ranks) if self._config.checks else 0
+        checks_gradients = self._config.checks and not self._config.variation
+        room = linux.available_memory() // (2 * ranks) if checks_gradients else 0
         if self._training.tape.room >= 0:
             self._training.tape.room += room - self._room
         self._room = room

@@ -98,9 +98,11 @@ class SourceLines(Subscriber):
 
     def saving(self, path: Any) -> None:
         self._trace.has_saved = True
+        if self._trace.steps and self._trace.first_save is None:
+            self._trace.first_save = self._trace.steps[-1]
 
     def saving_once(self, tensors: Mapping[str, Tensor], ranks: tuple[int, ...]) -> None:
-        self._trace.has_saved = True
+        self.saving(None)
         if len(self._trace.saves) < _MOST_SAVES:
             readable = {key: each for key, each in tensors.items() if reading.is_readable(each)}
             digests = {key: sketches.digest_of(each) for key, each in readable.items()}

@@ -98,6 +98,9 @@ class Training(Subscriber):
         self._mode.is_on = self.is_taping = self._can_sample = self._can_tape = False
         self._leaves.clear()
 
+    def tape_nothing(self) -> None:
+        self.is_taping = self._can_tape = False
+
     def _unhook(self) -> None:
         if self._is_hooked and training.is_on_top(self._mode):
             self._while_taping.close()

@@ -111,6 +111,8 @@ class RankTrace:
     """Those on which an optimizer has summed tensors itself."""
     has_saved: bool = False
     """In any way."""
+    first_save: int | None = None
+    """The first step that a save has followed."""
     casts: dict[str, Stack] = field(default_factory=dict)
     """By dtype, the last line that turned a model of float32 into that."""
     passes: list[LoaderPass] = field(default_factory=list)

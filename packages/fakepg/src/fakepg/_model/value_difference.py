@@ -40,6 +40,19 @@ Pairs = list[tuple[str, str]]
 class Difference(NamedTuple):
     exists: bool
     report: str
+    step: int | None = None
+    """The first in which gradients or updates differ."""
+
+
+def same_start(a: Values, b: Values) -> Pairs:
+    """The two names of each parameter, if the runs start from the same weights. Or else none."""
+    pairs = _paired(a, b)
+    is_whole = all(v.parameters.keys() == {p[side] for p in pairs} for side, v in enumerate((a, b)))
+    return pairs if is_whole and not _started_apart(a, b, pairs) else []
+
+
+def first_steps(values: Values, count: int) -> Values:
+    return Values(values.dtype, values.parameters, values.steps[:count])
 
 
 def compare(a: Values, b: Values) -> Difference:
@@ -55,9 +68,9 @@ def compare(a: Values, b: Values) -> Difference:
                 True, text.report(f"{opening}, its last. They have no step in common.")
             )
         a, b = _after(a, skipped if a is whole else 0), _after(b, skipped if b is whole else 0)
-        differs, report = _compare(a, b, _paired(a, b), skipped)
+        differs, report, step = _compare(a, b, _paired(a, b), skipped)
         note = text.report(f"{opening}, and steps are numbered as in the {names[0]}.")
-        return Difference(differs, f"{report}\n\n{note}")
+        return Difference(differs, f"{report}\n\n{note}", step)
     return _compare(a, b, pairs)
 
 
@@ -140,7 +153,7 @@ def _compare(a: Values, b: Values, pairs: Pairs, skipped: int = 0) -> Difference
                 found = _describe(skipped + count, field, ours, theirs, wrong, pairs, errors, room)
                 if skipped:
                     found.append(_TO_RESTORE[field])
-                return Difference(True, text.report(*parts, *found))
+                return Difference(True, text.report(*parts, *found), skipped + count)
             worst = max(worst, *errors.values(), 0) if field == "gradients" else worst
         allowed = min(max(allowed, _GROWTH * worst), _MOST_TOLERANCE)
         if worst > _MOST_TOLERANCE / 4:

@@ -1,0 +1,114 @@
+"""Gives the drills their runs of a job."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from fakepg._drills.keeper import Save
+from fakepg._drills.logbook import Logbook
+from fakepg._model import Config, Finding, Report, WorldError, text
+from fakepg._model.precision import tolerance
+from fakepg._model.values import Values
+from fakepg._model.variation import Variation
+from fakepg._sandbox.dry_run import Sandbox
+
+FIRST_STEPS = 6
+"""The control notes these in detail."""
+
+
+class Skipped(Exception):
+    """The drill does not apply. The message says why, as a sentence that starts in lower case."""
+
+
+class Undecided(Exception):
+    """The drill applies, and could not be decided. The message is of the same form."""
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    note: str
+    """What was done, and what held."""
+    findings: Sequence[Finding] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """One run."""
+
+    ending: Literal["finished", "raised", "hung", "timed out"]
+    """A run that the limit on steps has stopped is finished."""
+    report: Report
+    verdict: WorldError | None = None
+    books: dict[int, Logbook] = field(default_factory=dict)
+    """By rank. One that has died has none."""
+    saves: Sequence[Save] = ()
+    values: Values | None = None
+    began: int = 0
+    """In nanoseconds, as files' times are."""
+
+    @property
+    def steps(self) -> int:
+        return max((len(each.steps) for each in self.books.values()), default=0)
+
+    @property
+    def close(self) -> float:
+        """How far rounding can move a gradient."""
+        return tolerance(dtype for each in self.books.values() for dtype in each.dtypes)
+
+    def cause(self) -> str:
+        """What ended it early."""
+        if not (failure := self.report.failure):
+            return "it took too long" if self.ending == "timed out" else "it took no step"
+        where = f", at {failure.source}" if failure.source else ""
+        return text.plain(failure.summary, 300) + where
+
+
+Launch = Callable[[Config, Sequence[str]], Trial]
+"""Runs the job once, with those words after the script's own arguments."""
+
+
+@dataclass(frozen=True)
+class Job:
+    launch: Launch
+    config: Config
+    files: int
+    """The sandbox's snapshot that it starts from."""
+    is_reshapeable: bool = True
+    """Whether the `Config` decides its ranks and nodes."""
+
+
+class Bench:
+    def __init__(self, job: Job, first: Report, sandbox: Sandbox) -> None:
+        """`job.config.steps` is as far as any run goes."""
+        self.job, self.config, self.first, self.sandbox = job, job.config, first, sandbox
+
+    def run(
+        self,
+        variation: Variation,
+        files: int | None = None,
+        words: Sequence[str] = (),
+        **changes: Any,
+    ) -> Trial:
+        """`changes` are of the `Config`. With `checks`, the report has the cheaper findings."""
+        self.sandbox.go_to(self.job.files if files is None else files)
+        return self.job.launch(replace(self.config, variation=variation, **changes), words)
+
+    def limit(self, steps: int) -> int:
+        return min(steps, self.config.steps or steps)
+
+    @functools.cached_property
+    def control(self) -> Trial:
+        """The job with nothing changed."""
+        variation = Variation(is_control=True, detailed_steps=FIRST_STEPS, seeks_averages=True)
+        return self.run(variation, checks=True)
+
+    def new_findings(self, trial: Trial) -> list[Finding]:
+        """Of the kinds that the unchanged job does not have."""
+        known = _kinds(self.first, self.control.report)
+        return [each for each in trial.report.findings if each.kind not in known]
+
+
+def _kinds(*reports: Report) -> set[str]:
+    findings: Iterable[Finding] = (f for each in reports for f in (*each.findings, *each.ignored))
+    return {each.kind for each in findings}

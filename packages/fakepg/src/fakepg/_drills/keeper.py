@@ -1,0 +1,63 @@
+"""Keeps a control run's files as they stand after its saves, and in the middle of one.
+
+The first rank to reach the next update decides the moment. Its gradients depend on every rank, so
+each has finished the save, and none has begun the next.
+"""
+
+import time
+from dataclasses import dataclass
+
+from fakepg._model import Frame
+from fakepg._sandbox.dry_run import Sandbox
+
+Stack = tuple[Frame, ...]
+
+FIRST_SAVES = 3
+"""The files are kept after these, and after the first save of each other line."""
+_MOST_SAVES = 6
+DETAILED_STEPS = 3
+"""After each of those."""
+
+
+@dataclass
+class Save:
+    step: int
+    """The one that it follows."""
+    stack: Stack
+    ranks: set[int]
+    began: int
+    has_new_line: bool = False
+    is_distributed: bool = False
+    files: int | None = None
+    """The sandbox's snapshot, once the next step has begun."""
+    ended: int = 0
+    """This and `began` are in nanoseconds, as files' times are."""
+    files_within: int | None = None
+    """A snapshot from just after it opened its first file, if its line had saved before."""
+
+
+class Keeper:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.saves: list[Save] = []
+        self._sandbox, self._lines = sandbox, dict[Stack, int]()
+
+    def saving(self, rank: int, step: int, stack: Stack, is_open: bool, is_dcp: bool) -> None:
+        """`is_open` says that the rank has opened the file, and has written nothing yet."""
+        is_new = self._lines.setdefault(stack, step) == step
+        if not self.saves or self.saves[-1].step < step:
+            if len(self.saves) >= (_MOST_SAVES if is_new else FIRST_SAVES):
+                return
+            self.saves.append(Save(step, stack, set(), time.time_ns()))
+        save = self.saves[-1]
+        save.ranks.add(rank)
+        save.has_new_line |= is_new
+        save.is_distributed |= is_dcp
+        if is_open and not is_new and all(each.files_within is None for each in self.saves):
+            save.files_within = self._sandbox.snapshot()
+
+    def step_began(self, rank: int, step: int) -> bool:
+        """Gives whether the rank is to note the step in detail."""
+        for save in self.saves:
+            if save.files is None and save.step < step:
+                save.ended, save.files = time.time_ns(), self._sandbox.snapshot()
+        return any(0 < step - each.step <= DETAILED_STEPS for each in self.saves)

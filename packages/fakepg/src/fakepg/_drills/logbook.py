@@ -1,0 +1,124 @@
+"""What a rank tells the drills, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fakepg._check.trace import Array, Key, Stack
+from fakepg._model import Frame
+from fakepg._model.variation import Choice, Place
+
+Line = tuple[str, int, str]
+"""A file, a line number and a function."""
+
+
+class Summary(NamedTuple):
+    """Of one tensor."""
+
+    size: int
+    mass: float
+    """The sum of the absolute values."""
+    direction: Array
+
+
+class Signature(NamedTuple):
+    """Of some elements, in any order. Those of two parts add up to that of the whole."""
+
+    size: int = 0
+    digest: int = 0
+
+    def plus(self, other: "Signature") -> "Signature":
+        return Signature(self.size + other.size, (self.digest + other.digest) % 2**64)
+
+
+@dataclass
+class StepState:
+    """A step, as its updates found it."""
+
+    stack: Stack
+    rates: list[float] = field(default_factory=list)
+    """The learning rate of each group of parameters."""
+    loss_scale: float | None = None
+    passes: int = 0
+    """The backward passes that led to it."""
+    inputs: Signature = field(default_factory=Signature)
+    """What the model was given."""
+    indices: int | None = None
+    """A digest of the indices of the last batch before its first backward pass."""
+    generators: dict[str, int] = field(default_factory=dict)
+    largest: set[int] = field(default_factory=set)
+    """Digests of the few largest parameters."""
+    copies: set[int] | None = None
+    """Digests of the other tensors that are close to those, if they were looked for."""
+    weights: dict[Key, Summary] = field(default_factory=dict)
+    gradients: dict[Key, Summary] = field(default_factory=dict)
+    states: dict[tuple[Key, str], Summary] = field(default_factory=dict)
+    """These three are filled in only in a detailed step."""
+
+
+@dataclass
+class Readings:
+    """What a rank has found at one place."""
+
+    step: int
+    """Of the first."""
+    bases: list[int] = field(default_factory=list)
+    """For each, a digest of the values that it came from."""
+    outcomes: list[float] = field(default_factory=list)
+    is_from_floats: bool = False
+
+
+class Batch(NamedTuple):
+    indices: list[Any] | None
+    pickled: bytes | None
+    """None if it cannot be pickled, or is too large."""
+
+
+@dataclass
+class Model:
+    """What the first step has shown of the model and its loss."""
+
+    first_operator: tuple[str, int] | None = None
+    """The first that joins an input with a parameter, and that parameter's number of dimensions."""
+    first_gradient: Array | None = None
+    """Of the first sample's part of that operator's result."""
+    factors: dict[Frame, float] = field(default_factory=dict)
+    """By line, the last single number by which it has multiplied a tensor."""
+    backward_at: Stack = ()
+    batch_norm_at: Stack | None = None
+    has_drawn: bool = False
+    """Whether random numbers were drawn after that operator."""
+    has_gathered: bool = False
+    """Whether floats were gathered from other ranks, between that operator and backward."""
+
+
+@dataclass
+class Logbook:
+    steps: list[StepState] = field(default_factory=list)
+    passes: int = 0
+    last: dict[Key, int] = field(default_factory=dict)
+    """Digests of the weights at the end."""
+    is_cut_short: bool = False
+    dtypes: set[str] = field(default_factory=set)
+    model: Model = field(default_factory=Model)
+    has_loader: bool = False
+    batches: dict[Frame | None, list[Batch]] = field(default_factory=dict)
+    """In a steady run, the first ones of each loader, by the line that made it."""
+
+    readings: dict[Place, Readings] = field(default_factory=dict)
+    handlers: dict[str, Frame | None] = field(default_factory=dict)
+    """By the signal's name, where its handler starts."""
+    applied: list[Choice] = field(default_factory=list)
+    """Those that were reached, with the latest last."""
+    is_in_handler: bool = False
+    """Whether a signal's handler has not returned."""
+    lines: list[Line] = field(default_factory=list)
+
+    save_steps: dict[int, Stack] = field(default_factory=dict)
+    """The steps that a save has followed, each with the first one's line."""
+    checkpoint_times: list[int] = field(default_factory=list)
+    """When each checkpoint that it read before its first step was written, in nanoseconds."""
+    loads: list[tuple[str, Stack]] = field(default_factory=list)
+    """Before its first step, each with its `Load.kind`."""
+    scheduler_made_at: Stack = ()
+    read_files: set[str] = field(default_factory=set)
+    written_files: set[str] = field(default_factory=set)

@@ -1,0 +1,92 @@
+"""The same ranks on two nodes."""
+
+from dataclasses import replace
+
+from fakepg._drills import restoring
+from fakepg._drills.bench import Bench, Conclusion, Skipped, Trial, Undecided
+from fakepg._model import Evidence, Finding, describe_ranks, text
+from fakepg._model.variation import Variation
+
+_STEPS = 3
+_ADVICE = (
+    "On a second node, ranks are no longer the numbers of GPUs, `LOCAL_RANK` starts from 0 again, "
+    "and /tmp is another disk. Use `LOCAL_RANK` for the device, and the rank for all else."
+)
+
+
+def drill(bench: Bench) -> Conclusion:
+    config = bench.config
+    if config.nodes > 1:
+        raise Skipped(f"the job has {config.nodes} nodes already.")
+    if not bench.job.is_reshapeable:
+        raise Skipped("the command starts its own ranks, on one node.")
+    if config.world_size % 2:
+        raise Skipped(f"{config.world_size} ranks cannot be split over two nodes.")
+    variation = Variation(detailed_steps=_STEPS)
+    trial = bench.run(variation, checks=True, nodes=2, steps=_steps_needed(bench))
+    if trial.ending == "timed out":
+        raise Undecided("on two nodes, the job took too long.")
+    each = config.world_size // 2
+    note = f"{text.counted(trial.steps, 'step')} on two nodes of {text.counted(each, 'rank')}."
+    errors = [each for each in bench.new_findings(trial) if each.severity == "error"]
+    if causes := [*errors, *filter(None, [trial.report.failure])]:
+        return Conclusion(note, [_wrapped(causes[0])])
+    if not (found := _difference(bench.control, trial)):
+        return Conclusion(note)
+    again = bench.run(variation, checks=True, steps=bench.limit(_STEPS))
+    if _difference(bench.control, again):
+        raise Undecided("it runs on two nodes. The job does not repeat, so nothing was compared.")
+    return Conclusion(note, [found])
+
+
+def _steps_needed(bench: Bench) -> int | None:
+    """Once it trains alike, only its files can go wrong on a second node."""
+    books = bench.control.books.values()
+    written = {path for book in books for path in book.written_files}
+    saves = sorted(step for book in books for step in book.save_steps)
+    if saves[-1:] == [bench.control.steps] or any(book.read_files & written for book in books):
+        return bench.config.steps
+    return bench.limit(max(_STEPS, *(step + 1 for step in saves[:1]), 1))
+
+
+def _wrapped(cause: Finding) -> Finding:
+    what = "the job fails" if cause.kind[0].isupper() or cause.kind == "exception" else cause.kind
+    return replace(
+        cause,
+        kind="one-node-only",
+        severity="warning",
+        summary=f"on two nodes, {what}: {cause.summary}",
+        advice=_ADVICE,
+    )
+
+
+def _difference(control: Trial, trial: Trial) -> Finding | None:
+    """Pieces are compared where a rank has the same one, since a mesh may follow the nodes."""
+    for index in range(min(_STEPS, control.steps, trial.steps)):
+        pairs = {
+            rank: (book.steps[index], trial.books[rank].steps[index])
+            for rank, book in control.books.items()
+            if rank in trial.books and index < min(len(book.steps), len(trial.books[rank].steps))
+        }
+        causes = {
+            "another learning rate": [r for r, (a, b) in pairs.items() if a.rates != b.rates],
+            "other gradients": [
+                rank
+                for rank, pair in pairs.items()
+                if restoring.gradient_gap(*pair) > control.close
+            ],
+        }
+        for what, ranks in causes.items():
+            if ranks:
+                fed = [rank for rank, (a, b) in pairs.items() if a.inputs != b.inputs]
+                rows = [Evidence("other data on", describe_ranks(fed))] if fed else []
+                return Finding(
+                    kind="one-node-only",
+                    severity="warning",
+                    summary=f"on two nodes, the job has {what} in step {index + 1} than on one",
+                    step=index + 1,
+                    ranks=(*ranks,),
+                    evidence=(*rows, Evidence("step at", stack=pairs[ranks[0]][1].stack)),
+                    advice=_ADVICE,
+                )
+    return None

@@ -1,0 +1,246 @@
+"""One rank gets the samples that all ranks had.
+
+Both runs have dropout and clipping off. Where the script's batch is for each device, the one rank
+gets a larger batch than the script knows of, so a difference counts only if that cannot explain it.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from fakepg._check import sketches
+from fakepg._check.trace import Array, at_line
+from fakepg._drills.bench import Bench, Conclusion, Skipped, Trial, Undecided
+from fakepg._drills.feeds import Feeds, Shares, Unjoinable
+from fakepg._drills.logbook import Logbook, Signature
+from fakepg._model import Evidence, Finding, text, value_difference
+from fakepg._model.values import SKETCH_LENGTH, TOTAL
+from fakepg._model.variation import Variation
+
+_STEPS = 3
+_MOST_COPIES = 8
+_INDEPENDENT = 1e-4
+_BY_FACTOR = (
+    "A learning rate or a clipping threshold that suits one size does not suit another. DDP and "
+    "FSDP average the gradients, so each rank's loss should be a mean over its own samples."
+)
+_BY_TERMS = (
+    "What the job learns depends on how its samples are split. Divide the loss by a count over all "
+    "ranks, and check each gather, slice and offset on the way to it."
+)
+_BY_RATE = "The samples of a step are the same, so the learning rate should be."
+
+
+def drill(bench: Bench) -> Conclusion:
+    if not bench.job.is_reshapeable:
+        raise Skipped("the command starts its own ranks, so it cannot be given one.")
+    try:
+        return _Comparison(bench).conclude()
+    except Unjoinable:
+        raise Skipped("the ranks' batches cannot be joined into one.") from None
+
+
+class _Comparison:
+    def __init__(self, bench: Bench) -> None:
+        self._bench, self._size = bench, bench.config.world_size
+        steps = bench.limit(_STEPS)
+        self._many = many = bench.run(Variation(is_steady=True), steps=steps, keeps_values=True)
+        if many.ending != "finished" or not (many.values and many.values.steps):
+            raise Undecided(f"without dropout and clipping, the job fails: {many.cause()}.")
+        self._shares = shares = Shares(many.books)
+        self._feeds = shares.joined()
+        self._one = self._on_one_rank(self._feeds, steps)
+        self._is_enlarged = shares.are_enlarged_for(self._one.books[0])
+        ours, theirs = (_passes(each) for each in (many, self._one))
+        if shares.count > 1 and theirs == ours * shares.count:
+            self._feeds, self._is_enlarged = shares.in_turn(), False
+            self._one = self._on_one_rank(self._feeds, steps)
+        elif shares.count > 1 and theirs != ours:
+            raise Skipped("on one rank, a step has another number of batches.")
+
+    def _on_one_rank(self, feeds: Feeds, steps: int, swaps_sample: bool = False) -> Trial:
+        variation = Variation(is_steady=True, feeds=feeds, swaps_sample=swaps_sample)
+        sizes = {"world_size": 1, "nodes": 1}
+        trial = self._bench.run(variation, steps=steps, keeps_values=True, **sizes)
+        if not (trial.values and trial.values.steps):
+            raise Skipped(f"the job does not train on one rank with all samples: {trial.cause()}.")
+        return trial
+
+    def conclude(self) -> Conclusion:
+        many, one = self._many.values, self._one.values
+        assert many
+        assert one
+        if not (pairs := value_difference.same_start(one, many)):
+            raise Skipped("on one rank, the model starts from other weights or has other ones.")
+        self._pairs, close = pairs, max(self._many.close, self._one.close)
+        ours, theirs = self._gradient(self._many, 1), self._gradient(self._one, 0)
+        if not (ours.any() and theirs.any() and np.isfinite([ours, theirs]).all()):
+            raise Undecided("the first step has no finite gradient to compare.")
+        factor, rest = sketches.fit(ours, theirs)
+        if rest > close:
+            return self._turned(ours, theirs, close)
+        if abs(factor - 1) > close:
+            if self._is_enlarged and _is_near(ours, np.mean(self._alone, axis=0), close):
+                return Conclusion("each rank trains as one would alone. The loss is a sum.")
+            return self._found_factor(factor)
+        return self._later_steps()
+
+    def _gradient(self, trial: Trial, side: int) -> Array:
+        """The first step's, as one vector of projections."""
+        assert trial.values
+        gradients, zeros = trial.values.steps[0].gradients, (0.0,) * SKETCH_LENGTH
+        rows = (
+            gradients.get(pair[side], zeros) or (math.nan,) * len(zeros) for pair in self._pairs
+        )
+        return np.array([row[TOTAL:] for row in rows]).ravel()
+
+    @functools.cached_property
+    def _alone(self) -> list[Array]:
+        """The gradient of one rank that has the batches of one copy of the model, for each."""
+        if self._shares.count > _MOST_COPIES:
+            raise Undecided(
+                f"the gradients differ. To learn why, use at most {_MOST_COPIES} ranks."
+            )
+        feeds = map(self._shares.alone, range(self._shares.count))
+        return [self._gradient(self._on_one_rank(each, 1), 0) for each in feeds]
+
+    def _turned(self, ours: Array, theirs: Array, close: float) -> Conclusion:
+        """The first gradients point in different directions."""
+        model = self._one.books[0].model
+        is_fed = self._shares.count > 1 and _passes(self._many) == _passes(self._one)
+        mean = np.mean(self._alone, axis=0) if is_fed and not model.has_drawn else None
+        factor, rest = sketches.fit(ours, mean) if mean is not None and mean.any() else (1, 1)
+        if rest <= close < abs(factor - 1) and self._is_coupled:
+            return self._found_factor(factor)
+        if model.has_drawn:
+            raise Undecided("the model draws random numbers, which one rank cannot repeat.")
+        if model.batch_norm_at is not None:
+            where = at_line(model.batch_norm_at)
+            return Conclusion(f"batch norm{where} sees each rank's own batch, as it is meant to.")
+        if not self._has_same_samples():
+            raise Undecided("one rank cannot be given the same samples: no DataLoader gives them.")
+        has_gathered = any(book.model.has_gathered for book in self._many.books.values())
+        if self._is_coupled and not (has_gathered and rest > close):
+            return Conclusion(
+                "the loss relates the samples of each rank's own batch, as local negatives do."
+            )
+        if self._is_enlarged and rest <= close and not _is_mixture(theirs, self._alone, close):
+            return Conclusion("each rank trains as one would alone. Part of the loss is a sum.")
+        if any(each.kind == "uneven-weights" for each in self._first_findings()):
+            return Conclusion("the gradients differ, as `uneven-weights` says.")
+        share = sketches.length(ours - theirs) / sketches.length(theirs)
+        summary = f"have other gradients than one rank with the same samples, by {share:.0%}"
+        return self._found(summary, 1, self._lines(None), _BY_TERMS)
+
+    def _first_findings(self) -> Sequence[Finding]:
+        return (*self._bench.first.findings, *self._bench.first.ignored)
+
+    def _has_same_samples(self, index: int = 0) -> bool:
+        one = self._one.books[0]
+        books = (b for b in self._many.books.values() if _enters_alike(b, one))
+        parts = {book.steps[index].inputs for book in books if index < len(book.steps)}
+        whole = functools.reduce(Signature.plus, parts, Signature())
+        return whole.size > 0 and whole == one.steps[index].inputs
+
+    @functools.cached_property
+    def _is_coupled(self) -> bool:
+        """Whether one sample's gradient depends on another sample, other than by a factor."""
+        before = self._one.books[0].model.first_gradient
+        now = self._on_one_rank(self._feeds, 1, swaps_sample=True).books[0].model.first_gradient
+        if before is None or now is None or not before.any():
+            return True
+        return sketches.fit(now, before)[1] > _INDEPENDENT
+
+    def _later_steps(self) -> Conclusion:
+        """The first gradients are equal."""
+        many = max(self._many.books.values(), key=lambda book: len(book.steps))
+        count = 0
+        for ours, theirs in zip(many.steps, self._one.books[0].steps, strict=False):
+            a, b = max(ours.rates, default=0), max(theirs.rates, default=0)
+            if not math.isclose(a, b, rel_tol=1e-5):
+                rates = f"a learning rate of {a:.6g} in step {count + 1}, and one rank {b:.6g}"
+                if self._is_enlarged:
+                    return Conclusion(
+                        f"the first gradients are equal. {self._size} ranks have {rates}, as they "
+                        "may where the batch is for each device."
+                    )
+                rows = [Evidence("scheduler made at", stack=many.scheduler_made_at)]
+                rows.append(Evidence("step at", stack=ours.stack))
+                return self._found(f"have {rates} with the same samples", count + 1, rows, _BY_RATE)
+            if count and not self._has_same_samples(count):
+                break
+            count += 1
+        assert self._one.values
+        assert self._many.values
+        one, all_ = (value_difference.first_steps(t.values, count) for t in (self._one, self._many))
+        models = (book.model for book in self._one.books.values())
+        is_plain = not any(each.has_drawn or each.batch_norm_at is not None for each in models)
+        difference = value_difference.compare(one, all_)
+        if difference.step and is_plain and not self._is_enlarged and not self._is_coupled:
+            summary = "train otherwise than one rank with the same samples"
+            rows = [
+                Evidence("one rank first", difference.report.split("\n\n")[0].replace("\n", " "))
+            ]
+            return self._found(summary, difference.step, [*rows, *self._lines(None)], _BY_TERMS)
+        steps = text.counted(max(difference.step - 1, 1) if difference.step else count, "step")
+        return Conclusion(f"one rank with the samples of all has the same gradients, in {steps}.")
+
+    def _found_factor(self, factor: float) -> Conclusion:
+        summary = f"have {factor:.3g} times the gradients of one rank with the same samples"
+        return self._found(summary, 1, self._lines(factor), _BY_FACTOR, factor)
+
+    def _lines(self, factor: float | None) -> list[Evidence]:
+        """A line that scales by another number on one rank may be the cause."""
+        rows, one = {}, self._one.books[0].model
+        for book in self._many.books.values():
+            for line in {*book.model.factors, *one.factors} if book.steps else ():
+                ratio = book.model.factors.get(line, 1) / one.factors.get(line, 1)
+                is_other = not math.isclose(ratio, 1, rel_tol=1e-3)
+                if is_other and (factor is None or math.isclose(ratio, factor, rel_tol=0.05)):
+                    rows[line] = Evidence("scaled at", f"{ratio:.3g} times as on one rank", (line,))
+        lines = sorted(rows, key=lambda line: (line.file, line.line))
+        return [*(rows[e] for e in lines[:3]), Evidence("backward at", stack=one.backward_at)]
+
+    def _found(
+        self,
+        summary: str,
+        step: int,
+        rows: Sequence[Evidence],
+        advice: str,
+        factor: float | None = None,
+    ) -> Conclusion:
+        losses = [t.values.steps[step - 1].loss for t in (self._many, self._one) if t.values]
+        if None not in losses:
+            rows = [*rows, Evidence("loss", "{:.6g}, and on one rank {:.6g}".format(*losses))]
+        finding = Finding(
+            kind="size-dependent",
+            severity="warning",
+            summary=f"{self._size} ranks {summary}",
+            step=step,
+            ranks=(*range(self._size),),
+            factor=factor,  # type: ignore[arg-type]
+            evidence=tuple(each for each in rows if each.stack or each.about),
+            advice=advice,
+        )
+        return Conclusion("one rank got the samples of all.", [finding])
+
+
+def _passes(trial: Trial) -> int:
+    return max(book.steps[0].passes for book in trial.books.values() if book.steps)
+
+
+def _enters_alike(book: Logbook, one: Logbook) -> bool:
+    """A later stage of a pipeline is given no sample."""
+    return book.model.first_operator == one.model.first_operator
+
+
+def _is_near(ours: Array, theirs: Array, close: float) -> bool:
+    return sketches.length(ours - theirs) <= close * sketches.length(theirs)
+
+
+def _is_mixture(whole: Array, parts: Sequence[Array], close: float) -> bool:
+    """Whether it is a weighted mean of the parts."""
+    weights = np.linalg.lstsq(np.transpose(parts), whole, rcond=None)[0]
+    return _is_near(np.transpose(parts) @ weights, whole, close) and abs(weights.sum() - 1) <= close

@@ -1,0 +1,1 @@
+"""What a rank does in a drill, and what it notes."""

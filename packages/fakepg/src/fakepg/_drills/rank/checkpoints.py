@@ -1,0 +1,100 @@
+"""Tells the keeper of a control run's saves, and notes what any run loads before its first step."""
+
+import contextlib
+import os
+import threading
+import zipfile
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from fakepg._backend import sites
+from fakepg._check.trace import RankTrace
+from fakepg._compat import training
+from fakepg._compat.patching import Patch, around
+from fakepg._drills.logbook import Logbook
+from fakepg._model.variation import Variation
+from fakepg._observe.events import Load, Subscriber
+
+
+class Checkpoints(Subscriber):
+    def __init__(self, variation: Variation, book: Logbook, trace: RankTrace) -> None:
+        self._is_control, self._book, self._trace = variation.is_control, book, trace
+        self._ask_keeper: Callable[..., Any] | None = None
+        self._futures: list[Any] = []
+        self._has_noted_start = False
+
+    def join(self, ask_keeper: Callable[..., Any]) -> None:
+        self._ask_keeper = ask_keeper if self._is_control else None
+
+    def stop(self) -> None:
+        self._ask_keeper = None
+
+    def patches(self) -> list[Patch]:
+        why, scheduler = (
+            "A drill stops the job after a save",
+            "torch.optim.lr_scheduler:LRScheduler",
+        )
+        return [
+            Patch(*training.OPEN_ANY_ARCHIVE, around(self._open), why),
+            *(
+                Patch(module, "async_save", around(self._save_later), why, is_lazy=True)
+                for module in training.ASYNC_SAVERS
+            ),
+            Patch(scheduler, "__init__", around(self._make_scheduler), "A finding may name it"),
+        ]
+
+    def _open(self, real: Any, *args: Any, **kwargs: Any) -> Any:
+        archive = real(*args, **kwargs)
+        self._saving(is_open=True)
+        return archive
+
+    def _save_later(self, real: Any, *args: Any, **kwargs: Any) -> Any:
+        self._saving(is_distributed=True)
+        response = real(*args, **kwargs)
+        self._futures.append(getattr(response, "upload_completion", response))
+        return response
+
+    def _make_scheduler(self, real: Any, *args: Any, **kwargs: Any) -> None:
+        self._book.scheduler_made_at = sites.current().stack
+        real(*args, **kwargs)
+
+    def saving(self, path: Any) -> None:
+        self._saving()
+
+    def saving_once(self, tensors: Mapping[str, Tensor], ranks: tuple[int, ...]) -> None:
+        self._saving(is_distributed=True)
+
+    def _saving(self, is_open: bool = False, is_distributed: bool = False) -> None:
+        """Another thread may save the state of any earlier step, and end at any time."""
+        step = len(self._book.steps)
+        if step and threading.current_thread() is threading.main_thread():
+            self._book.save_steps.setdefault(step, stack := sites.current().stack)
+            if self._ask_keeper:
+                self._ask_keeper("saving", step, stack, is_open, is_distributed)
+
+    def loaded(self, load: Load) -> None:
+        if not self._book.steps:
+            self._book.loads.append((load.kind, sites.current().stack))
+
+    def begin_step(self, step: int) -> bool:
+        """Gives whether the keeper wants it in detail."""
+        self.note_start()
+        futures, self._futures = self._futures, []
+        if not self._ask_keeper:
+            return False
+        for future in futures:
+            future.exception()  # It waits. An error is for the script to find.
+        return bool(self._ask_keeper("step_began", step))
+
+    def note_start(self) -> None:
+        """Call this at the first step, or else at the end."""
+        if self._has_noted_start:
+            return
+        self._has_noted_start = True
+        for name in self._trace.read_files - self._trace.written_files:
+            path = name[name.index(os.sep) :]  # A node's own file has the node's name before it.
+            with contextlib.suppress(OSError):
+                if path.endswith((".safetensors", ".metadata")) or zipfile.is_zipfile(path):
+                    self._book.checkpoint_times.append(os.stat(path).st_mtime_ns)

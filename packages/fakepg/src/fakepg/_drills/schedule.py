@@ -1,0 +1,75 @@
+"""Runs each drill that was asked for, and adds what they find to the first run's report."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from fakepg._check import inconclusive
+from fakepg._check.trace import describe_failure
+from fakepg._drills import branch, nodes, one_rank, resume, signals
+from fakepg._drills.bench import Bench, Conclusion, Job, Skipped, Undecided
+from fakepg._model import Config, Finding, Report
+from fakepg._model.report import Drill
+from fakepg._sandbox.dry_run import Sandbox
+
+_DRILLS: dict[str, Callable[[Bench], Conclusion]] = {
+    "resume": resume.drill,
+    "branch": branch.drill,
+    "signal": signals.drill,
+    "one-rank": one_rank.drill,
+    "nodes": nodes.drill,  # Last, since the nodes keep their own folders from then on.
+}
+
+
+def run(
+    first: Report,
+    config: Config,
+    jobs: Iterable[Job],
+    sandbox: Sandbox,
+    command: Callable[[str], str],
+    progress: Callable[[str], None],
+) -> Report:
+    """`jobs` are ways to run the job again, the best first. `command` repeats one drill."""
+    report, bench = first, None
+    try:
+        for job in jobs:
+            bench = Bench(job, first, sandbox)
+            if bench.control.ending == "finished" and bench.control.steps:
+                break
+        else:
+            cause = bench.control.cause() if bench else "it has no launcher"
+            why = f"the job does not run a second time: {cause}."
+            return replace(first, drills=tuple(Drill(e, "undecided", why) for e in config.drills))
+        for name in (each for each in _DRILLS if each in config.drills):
+            progress(name)
+            drill, findings = _conclude(name, bench)
+            found = [replace(each, repeat=command(name)) for each in _new(findings, report)]
+            report = replace(
+                report,
+                findings=(*report.findings, *(e for e in found if not config.waives(e.kind))),
+                ignored=(*report.ignored, *(e for e in found if config.waives(e.kind))),
+                drills=(*report.drills, drill),
+            )
+    except OSError:
+        raise
+    except Exception as error:
+        reason = inconclusive.own_failure(describe_failure(error))
+        report = replace(report, inconclusive=(*report.inconclusive, reason))
+    findings = sorted(report.findings, key=lambda each: each.severity != "error")
+    return replace(report, findings=(*findings,))
+
+
+def _conclude(name: str, bench: Bench) -> tuple[Drill, list[Finding]]:
+    try:
+        conclusion = _DRILLS[name](bench)
+    except Skipped as why:
+        return Drill(name, "skipped", str(why)), []
+    except Undecided as why:
+        return Drill(name, "undecided", str(why)), []
+    outcome = "found" if conclusion.findings else "held"
+    return Drill(name, outcome, conclusion.note), [*conclusion.findings]
+
+
+def _new(findings: Iterable[Finding], report: Report) -> Iterator[Finding]:
+    """Two drills may find one fault, as when a signal's save lacks what every save lacks."""
+    known = {(each.kind, each.severity, each.source) for each in report.findings}
+    return (each for each in findings if (each.kind, each.severity, each.source) not in known)

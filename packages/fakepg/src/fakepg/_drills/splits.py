@@ -1,0 +1,87 @@
+"""split-decision: whether ranks have parted after a choice, and at which of the user's lines."""
+
+import collections
+from collections.abc import Sequence
+
+from fakepg._backend import sites
+from fakepg._drills.bench import Bench, Trial
+from fakepg._model import Evidence, Finding, Frame, MismatchError, describe_ranks, text
+from fakepg._model.variation import Choice, Variation
+
+
+def run(bench: Bench, choices: Sequence[Choice], **settings: object) -> Trial:
+    books = bench.control.books
+    passes = {rank: book.passes for rank, book in books.items() if book.is_cut_short}
+    return bench.run(Variation(choices=choices, most_passes=passes, **settings))  # type: ignore[arg-type]
+
+
+def consequence(control: Trial, trial: Trial) -> str | None:
+    """What has gone wrong. To end the whole job with an error is fine."""
+    if trial.ending == "hung":
+        assert trial.report.failure
+        return f"the job hangs: {trial.report.failure.summary}"
+    if trial.ending == "finished" and (names := _drifted(control, trial)):
+        return f"the replicas of {text.names(names, 4)} end with different weights"
+    return None
+
+
+def is_of_sizes(trial: Trial) -> bool:
+    """Whether the ranks are at one call, and differ only in how much they send."""
+    if not isinstance(verdict := trial.verdict, MismatchError):
+        return False
+    return verdict.field != "kind" and len({op.stack for op in verdict.ops.values()}) == 1
+
+
+def is_between_two(trial: Trial) -> bool:
+    """Whether a rank waits in a send or a receive."""
+    states = trial.verdict.states.values() if trial.verdict else ()
+    return any(each.op and each.op.kind in ("send", "recv") for each in states)
+
+
+def _drifted(control: Trial, trial: Trial) -> list[str]:
+    replicas = collections.defaultdict(list)
+    for rank, book in control.books.items():
+        for key, digest in book.last.items():
+            if book.steps and key in book.steps[0].gradients:
+                replicas[key, digest].append(rank)
+    names = {}
+    for (key, _), ranks in replicas.items():
+        books = [trial.books[rank] for rank in ranks if rank in trial.books]
+        is_together = len({book.passes if book.is_cut_short else None for book in books}) == 1
+        if is_together and len({book.last[key] for book in books if key in book.last}) > 1:
+            names[key.name] = None
+    return [*names]
+
+
+def branch_line(bench: Bench, choices: Sequence[Choice]) -> Frame | None:
+    """The last of the user's lines that the first choice's rank runs with and without them."""
+    trials = [run(bench, choices, traces_lines=True, is_pretence=each) for each in (False, True)]
+    books = [trial.books.get(choices[0].ranks[0]) for trial in trials]
+    if not (books[0] and books[1]):
+        return None
+    pairs = enumerate(zip(books[0].lines, books[1].lines, strict=False))
+    common = next((index for index, (ours, theirs) in pairs if ours != theirs), 0)
+    return sites.frame_at(*books[0].lines[common - 1]) if common else None
+
+
+def finding(
+    summary: str, trial: Trial, ranks: Sequence[int], lines: Sequence[Evidence], advice: str
+) -> Finding:
+    rows = [*{each.stack: each for each in reversed(lines) if each.stack}.values()][::-1]
+    rows.sort(key=lines.index)
+    waits = collections.defaultdict(list)
+    for rank, state in trial.verdict.states.items() if trial.verdict else ():
+        if state.status == "waiting":
+            waits[f"waits in {state.op.kind}" if state.op else "waits", state.stack[:1]].append(
+                rank
+            )
+        elif state.status == "ended":
+            waits["has ended", ()].append(rank)
+    rows += [Evidence(describe_ranks(who), *what) for what, who in [*waits.items()][:4]]
+    return Finding(
+        kind="split-decision", summary=summary, ranks=(*ranks,), evidence=(*rows,), advice=advice
+    )
+
+
+def at(label: str, line: Frame | None) -> Evidence:
+    return Evidence(label, stack=(line,) if line else ())

@@ -1,0 +1,198 @@
+"""Runs a job's drills, once its first run has been checked."""
+
+import contextlib
+import functools
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from fakepg._launch import Template, capture, preload
+from fakepg._launch.output import has_terminal
+from fakepg._model import Config, DeadlockError, DesertionError, MismatchError, Report, WorldError
+from fakepg._model.report import Drill
+from fakepg._rank.script import Script
+from fakepg._sandbox.dry_run import Sandbox
+from fakepg._world import commands, forking
+from fakepg._world.result import Result, ended_by
+
+if TYPE_CHECKING:
+    from fakepg._drills.bench import Job, Trial
+
+_WHOLE_SECONDS = 30
+"""A job that trains for longer is drilled only as far as its first save and its first epoch."""
+_PATIENCE = 5
+"""A run is given up after so many times the first run's time, and a minute."""
+
+Run = Callable[[Config, Sequence[str]], Result]
+
+
+@dataclass(frozen=True)
+class Beginning:
+    """What the drills need from before the first run."""
+
+    files: int | None
+    started_at: float
+
+    @classmethod
+    def of(cls, config: Config, sandbox: Sandbox) -> "Beginning":
+        has_files = config.drills and sandbox.entrance
+        return cls(sandbox.snapshot() if has_files else None, time.monotonic())
+
+
+def obstacle(first: Result, config: Config, beginning: Beginning) -> str | None:
+    """Why a job gets no drills."""
+    if beginning.files is None:
+        return "they run only in a dry run."
+    if config.faults or config.restarts:
+        return "the first run had a fault injected, or was restarted."
+    if first.report.outcome == "failed" or not first.report.has_finished:
+        return "the first run has not passed."
+    if not first.report.steps or first.world_size < 2:
+        return "the first run did not train on several ranks."
+    return None
+
+
+def without_drills(first: Result, config: Config, beginning: Beginning, why: str = "") -> Result:
+    why = why or obstacle(first, config, beginning) or ""
+    drills = tuple(Drill(name, "skipped", why) for name in config.drills)
+    return replace(first, report=replace(first.report, drills=drills))
+
+
+def drilled_command(
+    first: Result,
+    words: Sequence[str],
+    config: Config,
+    beginning: Beginning,
+    sandbox: Sandbox,
+    command: Callable[[str], str],
+    notice: Callable[[str], None],
+) -> Result:
+    """As `drilled`, for the one job of a command."""
+    with contextlib.ExitStack() as stack:
+        jobs = functools.partial(_jobs_of_command, words, sandbox, stack)
+        return drilled(first, config, beginning, sandbox, jobs, command, notice)
+
+
+def drilled(
+    first: Result,
+    config: Config,
+    beginning: Beginning,
+    sandbox: Sandbox,
+    jobs: Callable[[Config, int], Iterable["Job"]],
+    command: Callable[[str], str],
+    notice: Callable[[str], None],
+) -> Result:
+    """`jobs` is given the drills' `Config` and files. `command` repeats the drill of that name."""
+    if not config.drills or obstacle(first, config, beginning):
+        return without_drills(first, config, beginning)
+    from fakepg._drills import schedule  # A run without drills need not import them.
+
+    assert beginning.files is not None
+    seconds = time.monotonic() - beginning.started_at
+    quiet = replace(
+        config,
+        world_size=first.world_size,
+        steps=_horizon(first, seconds),
+        timeout=_PATIENCE * seconds + 60,
+        shown_ranks=frozenset(),
+        labels=(),
+        **dict.fromkeys(("checks", "records", "keeps_values", "strict"), False),  # type: ignore[arg-type]
+        budget=None,
+        max_restarts=0,
+    )
+
+    def progress(name: str) -> None:
+        if has_terminal():
+            notice(f"running the drill {name}")
+
+    sandbox.summary()
+    try:
+        ways = jobs(quiet, beginning.files)
+        report = schedule.run(first.report, config, ways, sandbox, command, progress)
+    except KeyboardInterrupt as interrupt:
+        return replace(first, report=ended_by(first.report, interrupt), ending=interrupt)
+    return replace(first, report=report)
+
+
+def _horizon(first: Result, seconds: float) -> int | None:
+    steps = first.report.steps
+    in_time = math.ceil(steps * _WHOLE_SECONDS / seconds)
+    wanted = max(in_time, *(step + 4 for step in (2, *first.milestones)))
+    return None if wanted >= steps and not first.is_cut_short else min(wanted, steps)
+
+
+def job_of(run: Run, config: Config, files: int, is_reshapeable: bool = True) -> "Job":
+    from fakepg._drills.bench import Job
+
+    return Job(functools.partial(_trial, run), config, files, is_reshapeable)
+
+
+def forked_job(
+    script: Script, run: Callable[[Script, Config], Result], config: Config, files: int
+) -> list["Job"]:
+    def with_words(config: Config, words: Sequence[str]) -> Result:
+        return run(replace(script, arguments=[*script.arguments, *words]), config)
+
+    return [job_of(with_words, config, files)]
+
+
+def _jobs_of_command(
+    words: Sequence[str], sandbox: Sandbox, stack: contextlib.ExitStack, config: Config, files: int
+) -> Iterator["Job"]:
+    """Forks start at once and can have any size, so its launcher is run only to learn its script."""
+    sandbox.go_to(files)
+    with contextlib.suppress(ValueError):  # The script starts its own ranks.
+        launch = capture.launch_of(words, config.cluster, sandbox)
+        nodes = config.world_size // min(launch.per_node, config.world_size)
+        forked = replace(config, nodes=nodes, environment=launch.variables, forks=False, gpus=None)
+        modules = preload.modules_for(launch.script(0), replace(forked, checks=True))
+        template = stack.enter_context(contextlib.closing(Template.started(modules)))
+
+        def fork(config: Config, words: Sequence[str]) -> Result:
+            body = functools.partial(_as_launched, launch, words)
+            return forking.run(body, config, template, sandbox, lambda notice: None)
+
+        yield job_of(fork, forked, sandbox.snapshot())
+
+    def run(config: Config, added: Sequence[str]) -> Result:
+        ran = commands.run([*words, *added], config, (), sandbox, lambda *_: None, lambda _: None)
+        if any(isinstance(each, KeyboardInterrupt) for each in ran.endings):
+            raise KeyboardInterrupt
+        failure = WorldError(f"the command exited with status {ran.status} before its job began")
+        return ran.jobs.get(1) or Result(ended_by(Report(), failure), ending=failure)
+
+    yield job_of(run, config, files, is_reshapeable=False)
+
+
+def _as_launched(launch: capture.Launch, words: Sequence[str]) -> None:
+    os.chdir(launch.directory)
+    sys.path[1:1] = [each for each in launch.python_path() if each not in sys.path]
+    script = launch.script(int(os.environ["LOCAL_RANK"]))
+    replace(script, arguments=[*script.arguments, *words])()
+
+
+def _trial(run: Run, config: Config, words: Sequence[str]) -> "Trial":
+    from fakepg._drills.bench import Trial
+
+    began, result = time.time_ns(), run(config, words)
+    ending, trial = result.ending, functools.partial(Trial, began=began, report=result.report)
+    if isinstance(ending, KeyboardInterrupt):
+        raise ending
+    if result.failures:
+        raise RuntimeError(result.failures[0])
+    trial = functools.partial(
+        trial, books=result.logbooks, saves=result.saves, values=result.values
+    )
+    if result.has_lost_a_rank:
+        return trial(ending="raised")
+    if isinstance(ending, MismatchError | DeadlockError | DesertionError):
+        return trial(ending="hung", verdict=ending)
+    if not result.world_size:
+        return trial(ending="raised")
+    if not result.report.has_finished:
+        return trial(ending="timed out", report=Report())
+    return trial(ending="finished")

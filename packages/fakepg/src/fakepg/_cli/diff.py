@@ -41,7 +41,7 @@ def main(arguments: argparse.Namespace) -> int:
         if arguments.tolerance:
             raise UsageError("--tolerance is for memory. That of --values follows the dtype")
         values = (_values(before, arguments.before), _values(after, arguments.after))
-        differs, report = value_difference.compare(*values)
+        differs, report, _ = value_difference.compare(*values)
         print(report)
         return int(differs)
     changes = {"Communication": difference.communication(before, after)}

@@ -7,8 +7,13 @@ from fakepg._check.trace import Array, Key, Stack
 from fakepg._model import Frame
 from fakepg._model.variation import Choice, Place
 
-Line = tuple[str, int, str]
-"""A file, a line number and a function."""
+
+class Line(NamedTuple):
+    file: str
+    number: int
+    function: str
+    is_return: bool
+    """Whether the rank comes back to it from a call."""
 
 
 class Summary(NamedTuple):
@@ -77,10 +82,10 @@ class Batch(NamedTuple):
 class Model:
     """What the first step has shown of the model and its loss."""
 
-    first_operator: tuple[str, int] | None = None
-    """The first that joins an input with a parameter, and that parameter's number of dimensions."""
+    first_operator: str | None = None
+    """The first that joins an input with a weight."""
     first_gradient: Array | None = None
-    """Of the first sample's part of that operator's result."""
+    """Of the first sample's part of the first result that has one."""
     factors: dict[Frame, float] = field(default_factory=dict)
     """By line, the last single number by which it has multiplied a tensor."""
     backward_at: Stack = ()

@@ -16,7 +16,7 @@ from fakepg._drills.bench import Bench, Conclusion, Skipped, Trial, Undecided
 from fakepg._drills.feeds import Feeds, Shares, Unjoinable
 from fakepg._drills.logbook import Logbook, Signature
 from fakepg._model import Evidence, Finding, text, value_difference
-from fakepg._model.values import SKETCH_LENGTH, TOTAL
+from fakepg._model.values import SKETCH_LENGTH, TOTAL, Values
 from fakepg._model.variation import Variation
 
 _STEPS = 3
@@ -62,17 +62,13 @@ class _Comparison:
 
     def _on_one_rank(self, feeds: Feeds, steps: int, swaps_sample: bool = False) -> Trial:
         variation = Variation(is_steady=True, feeds=feeds, swaps_sample=swaps_sample)
-        sizes = {"world_size": 1, "nodes": 1}
-        trial = self._bench.run(variation, steps=steps, keeps_values=True, **sizes)
+        trial = self._bench.run(variation, steps=steps, keeps_values=True, world_size=1, nodes=1)
         if not (trial.values and trial.values.steps):
             raise Skipped(f"the job does not train on one rank with all samples: {trial.cause()}.")
         return trial
 
     def conclude(self) -> Conclusion:
-        many, one = self._many.values, self._one.values
-        assert many
-        assert one
-        if not (pairs := value_difference.same_start(one, many)):
+        if not (pairs := value_difference.same_start(_values(self._one), _values(self._many))):
             raise Skipped("on one rank, the model starts from other weights or has other ones.")
         self._pairs, close = pairs, max(self._many.close, self._one.close)
         ours, theirs = self._gradient(self._many, 1), self._gradient(self._one, 0)
@@ -89,8 +85,7 @@ class _Comparison:
 
     def _gradient(self, trial: Trial, side: int) -> Array:
         """The first step's, as one vector of projections."""
-        assert trial.values
-        gradients, zeros = trial.values.steps[0].gradients, (0.0,) * SKETCH_LENGTH
+        gradients, zeros = _values(trial).steps[0].gradients, (0.0,) * SKETCH_LENGTH
         rows = (
             gradients.get(pair[side], zeros) or (math.nan,) * len(zeros) for pair in self._pairs
         )
@@ -172,9 +167,9 @@ class _Comparison:
             if count and not self._has_same_samples(count):
                 break
             count += 1
-        assert self._one.values
-        assert self._many.values
-        one, all_ = (value_difference.first_steps(t.values, count) for t in (self._one, self._many))
+        one, all_ = (
+            value_difference.first_steps(_values(t), count) for t in (self._one, self._many)
+        )
         models = (book.model for book in self._one.books.values())
         is_plain = not any(each.has_drawn or each.batch_norm_at is not None for each in models)
         difference = value_difference.compare(one, all_)
@@ -211,9 +206,9 @@ class _Comparison:
         advice: str,
         factor: float | None = None,
     ) -> Conclusion:
-        losses = [t.values.steps[step - 1].loss for t in (self._many, self._one) if t.values]
-        if None not in losses:
-            rows = [*rows, Evidence("loss", "{:.6g}, and on one rank {:.6g}".format(*losses))]
+        ours, theirs = (_values(each).steps[step - 1].loss for each in (self._many, self._one))
+        if ours is not None and theirs is not None:
+            rows = [*rows, Evidence("loss", f"{ours:.6g}, and on one rank {theirs:.6g}")]
         finding = Finding(
             kind="size-dependent",
             severity="warning",
@@ -225,6 +220,11 @@ class _Comparison:
             advice=advice,
         )
         return Conclusion("one rank got the samples of all.", [finding])
+
+
+def _values(trial: Trial) -> Values:
+    assert trial.values
+    return trial.values
 
 
 def _passes(trial: Trial) -> int:

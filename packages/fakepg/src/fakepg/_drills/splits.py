@@ -44,7 +44,7 @@ def _drifted(control: Trial, trial: Trial) -> list[str]:
         for key, digest in book.last.items():
             if book.steps and key in book.steps[0].gradients:
                 replicas[key, digest].append(rank)
-    names = {}
+    names: dict[str, None] = {}
     for (key, _), ranks in replicas.items():
         books = [trial.books[rank] for rank in ranks if rank in trial.books]
         is_together = len({book.passes if book.is_cut_short else None for book in books}) == 1
@@ -61,7 +61,12 @@ def branch_line(bench: Bench, choices: Sequence[Choice]) -> Frame | None:
         return None
     pairs = enumerate(zip(books[0].lines, books[1].lines, strict=False))
     common = next((index for index, (ours, theirs) in pairs if ours != theirs), 0)
-    return sites.frame_at(*books[0].lines[common - 1]) if common else None
+    if not common:
+        return None
+    line = books[0].lines[common - 1]
+    if choices[0].place.kind == "memory":  # Where the error is caught.
+        line = next((each for each in books[0].lines[common:] if not each.is_return), line)
+    return sites.frame_at(line.file, line.number, line.function)
 
 
 def finding(

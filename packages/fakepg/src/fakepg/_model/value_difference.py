@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from fakepg._model import text
@@ -28,6 +29,10 @@ _TURNED = "another direction"
 _OTHER_BATCHES = (
     "The batches may differ: gradients point in another direction if the runs draw other data or "
     "other dropout masks in that step."
+)
+_OTHER_SAMPLES = "The batches differ: in that step, the runs' loaders gave other samples."
+_SAME_SAMPLES = (
+    "The runs' loaders gave the same samples in that step. Their dropout masks may differ."
 )
 _TO_RESTORE = {
     "gradients": "A resumed run must restore its place in the data, and its random generators.",
@@ -115,7 +120,11 @@ def _after(values: Values, skipped: int) -> Values:
         )
         parameters[name] = Start(start.size, sums[:MOMENTS], is_constant)
     steps = [
-        Step(step.loss, {n: each[:MOMENTS] for n, each in step.gradients.items()}, step.updates)
+        replace(
+            step,
+            gradients={name: each[:MOMENTS] for name, each in step.gradients.items()},
+            changes=step.updates,
+        )
         for step in values.steps[skipped:]
     ]
     return Values(values.dtype, parameters, tuple(steps))
@@ -307,8 +316,24 @@ def _describe(
         "Against the first run's, the second's are:",
         rows,
         f"In that step the loss is {losses[0]} in the first run, and {losses[1]} in the second.",
-        _OTHER_BATCHES if field == "gradients" and _TURNED in by_words else "",
+        _about_batches(a, b) if field == "gradients" and _TURNED in by_words else "",
+        _about_rates(a, b) if field == "changes" else "",
     ]
+
+
+def _about_batches(a: Step, b: Step) -> str:
+    if a.samples is None or b.samples is None:
+        return _OTHER_BATCHES
+    return _SAME_SAMPLES if a.samples == b.samples else _OTHER_SAMPLES
+
+
+def _about_rates(a: Step, b: Step) -> str:
+    if not (a.rates and b.rates):
+        return ""
+    ours, theirs = (text.names([f"{rate:.6g}" for rate in each.rates], 4) for each in (a, b))
+    if ours == theirs:
+        return f"The learning rate is {ours} in both."
+    return f"The learning rates differ: {ours} in the first run, and {theirs} in the second."
 
 
 def _in_words(factor: float, field: str, close: float) -> str:

@@ -42,6 +42,11 @@ class Step:
     """The parameters after this step. An older file has none."""
     updates: dict[str, Moments] = field(default_factory=dict)
     """As `changes`, but of this step alone. An older file has none."""
+    rates: tuple[Signed, ...] = ()
+    """The different learning rates, from the least. An older file has none."""
+    samples: int | None = None
+    """A digest of the set of samples that the ranks' loaders gave since the last step, if any did.
+    A sample is known by its index, or else by its contents."""
 
 
 @dataclass(frozen=True)

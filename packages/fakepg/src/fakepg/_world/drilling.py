@@ -143,7 +143,7 @@ def forked_job(
 def _jobs_of_command(
     words: Sequence[str], sandbox: Sandbox, stack: contextlib.ExitStack, config: Config, files: int
 ) -> Iterator["Job"]:
-    """Forks start at once and can have any size, so its launcher is run only to learn its script."""
+    """Forks start at once and can have any size, so a launcher runs only to show its script."""
     sandbox.go_to(files)
     with contextlib.suppress(ValueError):  # The script starts its own ranks.
         launch = capture.launch_of(words, config.cluster, sandbox)

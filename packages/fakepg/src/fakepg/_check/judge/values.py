@@ -1,14 +1,14 @@
 """Adds the ranks' sketches up to those of whole parameters, with each replica counted once."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
 
 from fakepg._check import sketches
 from fakepg._check.judge.layout import Layout
-from fakepg._check.trace import Array, Pending, Sample
+from fakepg._check.trace import Array, Pending, Sample, UpdateSamples
 from fakepg._model.precision import least_precise
 from fakepg._model.schema import Signed
 from fakepg._model.values import MOMENTS, Sketch, Start, Step, Values
@@ -49,10 +49,23 @@ def of(layout: Layout) -> Values:
                 changes=_totals(found, lambda shard: shard.change),
                 weights=_totals(found, lambda shard: shard.weights, MOMENTS),
                 updates=_totals(found, lambda shard: shard.update, MOMENTS),
+                rates=_rates(ours.values()),
+                samples=_samples(ours.values()),
             )
         )
     dtype = least_precise(each for trace in layout.traces.values() for each in trace.dtypes)
     return Values(dtype, parameters, (*steps,))
+
+
+def _rates(updates: Collection[UpdateSamples]) -> tuple[Signed, ...]:
+    settings = {sample.settings for each in updates for sample in each.samples.values()}
+    rates = {float(value) for each in settings for name, value in each if name == "lr"}
+    return tuple(Signed(each) for each in sorted(rates) if abs(each) < 1e100)
+
+
+def _samples(updates: Collection[UpdateSamples]) -> int | None:
+    loaded = sorted({sample for each in updates for sample in each.loaded})
+    return sketches.digest(np.array(loaded, "<i8")) if loaded else None
 
 
 def _sketches(replicas: list[Sample]) -> _Sketches:

@@ -76,6 +76,20 @@ class DataLog(Subscriber):
         return noted
 
 
+class LoadedSamples(Subscriber):
+    """For `--values`."""
+
+    def __init__(self) -> None:
+        self._samples: set[int] = set()
+
+    def batch_loaded(self, source: DataPass, batch: Any, indices: Any) -> None:
+        self._samples.update(_as_list(indices) or _digests(batch, 0))
+
+    def take(self) -> frozenset[int]:
+        taken, self._samples = frozenset(self._samples), set()
+        return taken
+
+
 def users_iter(source: object) -> Stack:
     """The `__iter__` of a data set or a sampler, if the user wrote it."""
     code = getattr(inspect.unwrap(getattr(type(source), "__iter__", iter)), "__code__", None)

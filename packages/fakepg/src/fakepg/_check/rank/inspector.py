@@ -12,7 +12,7 @@ import torch
 
 from fakepg._backend.listeners import Call, Listener, Signature, listening
 from fakepg._check.rank import sources, sweep, tracing
-from fakepg._check.rank.data import DataLog
+from fakepg._check.rank.data import DataLog, LoadedSamples
 from fakepg._check.rank.files import FileLog
 from fakepg._check.rank.gpus import GpuLog
 from fakepg._check.rank.ordering import Ordering
@@ -47,7 +47,7 @@ class Inspector(Listener, Subscriber):
         sampler = Sampler(trace, compares_ranks=config.checks, keeps_values=config.keeps_values)
         self._sampler = sampler
         self._training = Training(trace, sampler, observer, self._on_update, self._is_taped_next)
-        self._ordering = Ordering()
+        self._ordering, self._loaded = Ordering(), LoadedSamples()
         self._files = FileLog(self._ordering.log, trace, observer)
         self._ops: dict[Signature, Op] = {}
         self._stack, self._is_on = contextlib.ExitStack(), False
@@ -63,6 +63,8 @@ class Inspector(Listener, Subscriber):
         with observer.guarded():
             self._share_memory(switch.USUAL_GPUS)
             self._ordering.events.append((time.monotonic_ns(), Started(linux.ancestors())))
+            if self._config.keeps_values:
+                observer.subscribers.append(self._loaded)
             if self._config.checks:
                 lines = sources.SourceLines(trace, observer, self._files)
                 observer.subscribers += [lines, self._files, DataLog(trace), GpuLog(trace)]
@@ -130,6 +132,7 @@ class Inspector(Listener, Subscriber):
 
     def _on_update(self, samples: UpdateSamples) -> None:
         samples.most_exchanged, self._most_exchanged = self._most_exchanged, 0
+        samples.loaded = self._loaded.take()
         if self._config.checks and self._training.is_taping:
             samples.generators = sources.generator_states()
 

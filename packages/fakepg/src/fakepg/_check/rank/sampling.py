@@ -202,6 +202,10 @@ def _settings(group: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for name, value in group.items():
         if name == "lr" and isinstance(value, torch.Tensor):
             value = float(reading.numbers(value)[0])
+        if name == "lr" and isinstance(value, float):
+            value = float(value)  # numpy's own has another `repr`.
+        elif name == "lr" and not isinstance(value, int):
+            continue
         numbers = value if isinstance(value, tuple) else (value,)
         if all(isinstance(each, int | float) for each in numbers):
             yield name, repr(value)

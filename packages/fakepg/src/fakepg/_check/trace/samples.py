@@ -90,6 +90,8 @@ class UpdateSamples:
     is_replayed: bool = False
     """Whether its backward pass ran only inside a CUDA graph."""
     generators: dict[str, int] = field(default_factory=dict)
+    loaded: frozenset[int] = frozenset()
+    """If values are recorded, the samples that loaders have given since the last update."""
 
 
 @dataclass(slots=True)

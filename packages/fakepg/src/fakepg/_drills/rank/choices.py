@@ -10,7 +10,7 @@ from typing import Any
 
 from fakepg._backend import sites
 from fakepg._compat import cpython
-from fakepg._drills.logbook import Logbook
+from fakepg._drills.logbook import Line, Logbook
 from fakepg._model.variation import Choice, Kind, Place, Variation
 
 MOST_LINES = 50_000
@@ -71,9 +71,12 @@ class Choices:
             sys.settrace(lambda frame, *_: self._step if _is_users(frame) else None)
 
     def _step(self, frame: FrameType, event: str, _: object) -> Any:
-        if event == "line":
-            code = frame.f_code
-            self._book.lines.append((code.co_filename, frame.f_lineno, code.co_name))
+        if event == "return":
+            callers = (each for each, _ in traceback.walk_stack(frame) if each is not frame)
+            frame = next(filter(_is_users, callers), frame)
+        if event in ("line", "return"):
+            code, is_return = frame.f_code, event == "return"
+            self._book.lines.append(Line(code.co_filename, frame.f_lineno, code.co_name, is_return))
             if len(self._book.lines) >= MOST_LINES:
                 sys.settrace(None)
         return self._step

@@ -26,6 +26,12 @@ _DROPOUTS = {
     "multi_head_attention_forward": (10, "dropout_p"),
 }
 """Where each function has its probability."""
+_LAYERS = frozenset(
+    (
+        *("linear", "embedding", "embedding_bag", "matmul", "__matmul__", "mm", "batch_norm"),
+        *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d"),
+    )
+)
 _POWERS = {
     **dict.fromkeys(("mul", "mul_", "__mul__", "__rmul__", "__imul__", "_foreach_mul_"), 1),
     **dict.fromkeys(("div", "div_", "__truediv__", "__itruediv__", "_foreach_div_"), -1),
@@ -43,6 +49,7 @@ class Inputs(Subscriber):
         self._choices, self._observer = choices, observer
         self._entrance: tuple[str, torch.Size] | None = None
         self._generators: dict[str, int] = {}
+        self._is_hooked = False
 
     def patches(self) -> list[Patch]:
         why = "It would hide a factor in the gradients"
@@ -54,41 +61,46 @@ class Inputs(Subscriber):
         """Does the script's call."""
         if self._variation.is_steady and name in _DROPOUTS:
             args, kwargs = _without_dropout(*_DROPOUTS[name], args, kwargs)
-        position, is_first = None, False
+        if name in _POWERS and self._variation.is_steady and self._is_in_first_step():
+            with self._observer.guarded(), dispatcher.no_function_modes():
+                self._note_factor(name, args)
+        if name not in _LAYERS:
+            return function(*args, **kwargs)
+        is_entrance = False
         with self._observer.guarded(), dispatcher.no_function_modes():
-            if not self._book.steps and self._entrance and self._variation.is_steady:
-                self._note_operator(name, args)
-            if (position := self._position_of_input(name, args)) is not None:
-                is_first = not (self._book.steps or self.signature.size)
-                if is_first and self._variation.swaps_sample:
-                    args = (*args[:position], _swapped(args[position]), *args[position + 1 :])
-                self.signature = self.signature.plus(_signature(args[position]))
-        if position is not None:
+            if is_entrance := self._is_entrance(name, args):
+                args = (self._enter(args[0]), *args[1:])
+        if is_entrance:
             self._run_out_of_memory()
         result = function(*args, **kwargs)
-        if is_first and self._variation.is_steady:
+        if self._variation.is_steady and self._is_in_first_step():
             with self._observer.guarded(), dispatcher.no_function_modes():
-                self._generators = generator_states()
-                if type(result) is Tensor and result.requires_grad and result.dim():
-                    result.register_hook(self._note_gradient)
+                self._note_layer(name, result)
         return result
 
-    def _position_of_input(self, name: str, args: Sequence[Any]) -> int | None:
-        """The model starts with the first operator that joins a trained tensor with another."""
-        if (self._entrance and name != self._entrance[0]) or len(args) < 2:
-            return None
-        first, second = args[:2]
-        if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
-            return None
-        if first.requires_grad == second.requires_grad or not torch.is_grad_enabled():
-            return None
-        given, trained = (second, first) if first.requires_grad else (first, second)
-        if not (given.dim() and self.is_outer() and reading.is_readable(given)):
-            return None
-        if not self._entrance and not dispatcher.is_faking():
-            self._entrance = (name, trained.shape)
-            self._model.first_operator = (name, trained.dim())
-        return int(first.requires_grad) if self._entrance == (name, trained.shape) else None
+    def _is_in_first_step(self) -> bool:
+        return bool(self._entrance) and not self._book.steps
+
+    def _is_entrance(self, name: str, args: Sequence[Any]) -> bool:
+        """The model starts with the first layer that gives a weight a tensor with no gradient."""
+        if len(args) < 2 or not (torch.is_grad_enabled() and self.is_outer()):
+            return False
+        given, weight = args[:2]
+        if not (isinstance(given, Tensor) and isinstance(weight, Tensor)) or given.requires_grad:
+            return False
+        is_weight = weight.requires_grad or isinstance(weight, torch.nn.Parameter)
+        if not (is_weight and given.dim() and reading.is_readable(given)):
+            return False
+        if not self._entrance:
+            self._entrance, self._model.first_operator = (name, weight.shape), name
+        return self._entrance == (name, weight.shape)
+
+    def _enter(self, given: Tensor) -> Tensor:
+        if not self._generators:
+            self._generators = generator_states()
+            given = torch.cat([given[:-1], given[:1]]) if self._variation.swaps_sample else given
+        self.signature = self.signature.plus(_signature(given))
+        return given
 
     def is_outer(self) -> bool:
         """Whether this is outside of any backward pass or update."""
@@ -102,14 +114,19 @@ class Inputs(Subscriber):
 
     def _note_gradient(self, gradient: Tensor | None) -> None:
         with self._observer.guarded(), training.unseen():
-            if gradient is not None and reading.is_readable(gradient):
+            if gradient is not None and gradient.dim() and reading.is_readable(gradient):
                 rows = reading.numbers(gradient).reshape(len(gradient), -1)
                 self._model.first_gradient = rows[0].astype(np.float64) if len(rows) > 1 else None
 
-    def _note_operator(self, name: str, args: Sequence[Any]) -> None:
+    def _note_layer(self, name: str, result: object) -> None:
         if name == "batch_norm" and self._model.batch_norm_at is None:
             self._model.batch_norm_at = sites.current().stack
-        if name not in _POWERS or len(args) != 2 or not (stack := sites.current().stack):
+        if not self._is_hooked and type(result) is Tensor and result.requires_grad:
+            self._is_hooked = True
+            result.register_hook(self._note_gradient)
+
+    def _note_factor(self, name: str, args: Sequence[Any]) -> None:
+        if len(args) != 2 or not (stack := sites.current().stack):
             return
         for number in (args[1], args[0]) if _POWERS[name] == 1 else args[1:]:
             if isinstance(number, Tensor) and number.numel() == 1 and not number.requires_grad:
@@ -140,10 +157,6 @@ def _without_dropout(position: int, name: str, args: Any, kwargs: Any) -> tuple[
     if len(args) > position:
         return (*args[:position], 0.0, *args[position + 1 :]), kwargs
     return args, {**kwargs, name: 0.0}
-
-
-def _swapped(tensor: Tensor) -> Tensor:
-    return torch.cat([tensor[:-1], tensor[:1]])
 
 
 def _signature(tensor: Tensor) -> Signature:

@@ -49,7 +49,7 @@ class DrilledInspector(Inspector):
             apply([patch for each in watchers for patch in each.patches()], self._stack)
             self._observer.after_step = self._upsets.deliver
             # It is never left, since the script may end inside a mode of its own.
-            _Functions(self._call).__enter__()
+            _Functions(self._call).__enter__()  # type: ignore[no-untyped-call]
 
     def join(self, rank: int, world_size: int, request: Callable[..., Any]) -> None:
         super().join(rank, world_size, request)

@@ -51,7 +51,7 @@ class Reads:
             self._masks.pop(tensor, None)
 
     def varied(self, name: str, args: Sequence[Any], result: Any) -> Any:
-        """What the script gets for a function's result. Before its first update, it only sets up."""
+        """What the script gets for a function's result. Its setup is left alone."""
         if not (self._book.steps and (self._is_control or self._choices)):
             return result
         with self._observer.guarded():

@@ -1,0 +1,161 @@
+"""The drill `resume`: each thing that a checkpoint can lose, with its correct twin."""
+
+import pytest
+from drilled import PLAIN, drill, holds, only_finding
+from test_check import in_an_empty_folder, pytestmark  # noqa: F401
+
+slow = pytest.mark.slow
+
+WHOLE = """
+import copy, itertools
+lost = {*os.environ["LOST"].split()} if broken else set()
+model = DDP(network(nn.Dropout(0.2)))
+average = copy.deepcopy(model.module).requires_grad_(False)
+optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [7])
+scaler = torch.amp.GradScaler(init_scale=4, growth_interval=2)
+parts = dict(model=model, average=average, optimizer=optimizer, scheduler=scheduler, scaler=scaler)
+state, batches = saved(), loader(4)
+torch.manual_seed(rank)
+for name in [*filter(state.get, parts.keys() - lost)]:
+    parts[name].load_state_dict(state[name])
+start = state.get("step", 0)
+if state and "random" not in lost:
+    torch.cuda.set_rng_state(state["random"][rank])
+skipped = 0 if "data" in lost else start
+for step, (x, y) in zip(range(start, 9), itertools.islice(batches, skipped, None)):
+    scaler.scale(F.cross_entropy(model(x.cuda()), y.cuda())).backward()
+    scaler.step(optimizer), scaler.update(), optimizer.zero_grad(), scheduler.step()
+    for ours, theirs in zip(average.parameters(), model.parameters()):
+        ours.lerp_(theirs.detach(), 0.001)
+    if step == 3:
+        dist.all_gather_object(states := [None] * world, torch.cuda.get_rng_state())
+        save({"step": 4, "random": states} | {n: p.state_dict() for n, p in parts.items()})
+"""
+
+
+@pytest.mark.parametrize(
+    ("lost", "what", "step", "severity"),
+    [
+        ("scheduler", "another learning rate", 8, "error"),
+        pytest.param("model", "other weights", 5, "error", marks=slow),
+        pytest.param("optimizer", "another state of the optimizer", 5, "error", marks=slow),
+        pytest.param("average", "another average of the weights", 5, "error", marks=slow),
+        pytest.param("scaler", "another loss scale", 5, "warning", marks=slow),
+        pytest.param("data", "other data", 5, "warning", marks=slow),
+        pytest.param("random", "other random numbers", 5, "warning", marks=slow),
+    ],
+)
+def test_it_names_what_the_resumed_job_lacks(monkeypatch, lost, what, step, severity):
+    monkeypatch.setenv("LOST", lost)
+    found = only_finding("resume", WHOLE)
+    assert (found.kind, found.severity, found.step) == ("lost-state", severity, step)
+    assert what in found.summary
+    assert found.repeat == "fakepg check --nproc-per-node=2 --drills=resume train.py broken"
+
+
+def resuming(saving="save(state)", loading="saved()", every=3):
+    return f"""
+state = {loading}
+if state:
+    model.load_state_dict(state["model"]), optimizer.load_state_dict(state["optimizer"])
+for step in range(state.get("step", 0), 8):
+    update(optimizer, loss_of(model, step))
+    if (step + 1) % {every} == 0:
+        state = dict(step=step + 1, model=model.state_dict(), optimizer=optimizer.state_dict())
+        {saving}
+"""
+
+
+@slow
+def test_a_kill_in_a_save_that_overwrites_the_only_checkpoint_is_a_warning():
+    saving = 'rank or torch.save(state, "last.pt") if broken else save(state)  # here'
+    found = only_finding("resume", PLAIN, resuming(saving))
+    assert (found.kind, found.severity, found.step) == ("lost-state", "warning", 6)
+
+
+@slow
+def test_a_checkpoint_that_cannot_be_loaded_is_an_error():
+    loading = (
+        'torch.load("last.pt", weights_only=broken) if os.path.exists("last.pt") else {}  # here'
+    )
+    saving = 'save(state | {"random": np.random.get_state()})'
+    found = only_finding("resume", PLAIN, resuming(saving, loading))
+    assert (found.severity, "UnpicklingError" in found.summary) == ("error", True)
+
+
+@slow
+def test_only_one_rank_loads_the_optimizer():
+    parts = resuming().replace(
+        "), optimizer.load_state", "), broken and rank or optimizer.load_state"
+    )
+    (found,) = drill("resume", PLAIN, parts, args=["broken"]).findings
+    assert (found.severity, found.summary[:20]) == ("error", "resumed after step 3")
+
+
+def test_a_job_that_needs_arguments_to_resume_is_told_so_and_takes_them():
+    job = resuming(loading='saved(sys.argv[-1]) if "--from" in sys.argv else {}')
+    assert "--resume-args" in holds("resume", PLAIN, job, outcome="skipped")
+    assert "after step 3" in holds("resume", PLAIN, job, resume_args=["--from", "last.pt"])
+
+
+@slow
+def test_the_arguments_may_name_a_later_save():
+    job = resuming(
+        'save(state, f"{step + 1}.pt")', "torch.load(sys.argv[1]) if sys.argv[1:] else {}"
+    )
+    assert "after step 6" in holds("resume", PLAIN, job, resume_args=["6.pt"])
+    assert "FileNotFound" in holds("resume", PLAIN, job, resume_args=["7.pt"], outcome="undecided")
+
+
+@slow
+def test_a_best_model_that_is_never_resumed_from_is_passed_over():
+    saving = (
+        'save(state["model"], "best.pt") if step < 3 else None\n        step > 3 and save(state)'
+    )
+    assert "after step 6" in holds("resume", PLAIN, resuming(saving, every=2))
+
+
+@slow
+def test_a_job_with_no_seed_and_one_seeded_by_the_clock_resume():
+    for seed in ("", "torch.manual_seed(time.time_ns())"):
+        model = f"{seed}\nmodel = DDP(nn.Linear(6, 3).cuda())"
+        optimizer = "\noptimizer = torch.optim.AdamW(model.parameters())"
+        holds("resume", model, optimizer, resuming())
+
+
+SHARDED = """
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+
+dist.destroy_process_group(), dist.init_process_group("cpu:gloo,cuda:nccl")
+optimizer = torch.optim.AdamW((model := fully_shard(network())).parameters(), 0.01)
+
+def state_of(step):
+    weights, moments = get_state_dict(model, optimizer)
+    return {"model": weights, "optimizer": moments, "step": step}
+
+start, saving = 0, None
+if os.path.exists("saved"):
+    dcp.load(state := state_of(0), checkpoint_id="saved")
+    if broken and world != 2:
+        state["optimizer"] = get_state_dict(model, torch.optim.AdamW(model.parameters(), 0.01))[1]
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    start = state["step"]
+for step in range(start, 6):
+    update(optimizer, loss_of(model, step))
+    if step == 2:
+        saving = dcp.SAVE(state_of(3), checkpoint_id="saved")  # here
+getattr(saving, "result", int)()
+"""
+
+
+@slow
+@pytest.mark.parametrize("function", ["save", "async_save"])
+def test_a_distributed_checkpoint_also_resumes_on_other_ranks(function):
+    found = only_finding("resume", SHARDED.replace("SAVE", function))
+    assert found.summary.startswith("resumed on 4 ranks after step 3")
+    assert "state of the optimizer" in found.summary

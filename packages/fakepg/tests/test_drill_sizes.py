@@ -1,0 +1,199 @@
+"""The drills `one-rank` and `nodes`: faults of a job's shape, with their correct twins."""
+
+import pytest
+from drilled import PLAIN, holds, only_finding
+from test_check import in_an_empty_folder, pytestmark  # noqa: F401
+
+slow = pytest.mark.slow
+
+
+def training(loss, batches="loader(4)"):
+    return f"""
+for step, (x, y) in zip(range(3), {batches}):
+    x, y = x.cuda(), y.cuda()
+    loss = {loss}  # here
+    loss.backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    optimizer.step(), optimizer.zero_grad()
+"""
+
+
+DROPOUT = PLAIN.replace("network()", "network(nn.Dropout())")
+NEGATIVES = "F.cross_entropy((z := model(x)) @ z.T, torch.arange(len(x)).cuda())"
+MEAN = "F.cross_entropy(model(x), y)"
+
+
+@pytest.mark.parametrize(
+    ("model", "loss", "batches", "factor"),
+    [
+        (DROPOUT, f"{MEAN} * (world if broken else 1)", "loader(4)", 2),
+        pytest.param(PLAIN, f"{MEAN} / (world if broken else 1)", "loader(4)", 0.5, marks=slow),
+        pytest.param(PLAIN, f"{NEGATIVES} * (world if broken else 1)", "loader(4)", 2, marks=slow),
+        pytest.param(
+            PLAIN, f"{MEAN} * (world if broken else 1)", "map(batch, range(3))", 2, marks=slow
+        ),
+        pytest.param(
+            PLAIN, f"{MEAN} / (world if broken else 1)", "loader(4, num_workers=1)", 0.5, marks=slow
+        ),
+    ],
+    ids=["dropout", "divided twice", "local negatives", "no loader", "workers"],
+)
+def test_a_factor_is_named_at_its_line_though_clipping_hides_it(model, loss, batches, factor):
+    found = only_finding("one-rank", model, training(loss, batches))
+    assert (found.kind, found.severity) == ("size-dependent", "warning")
+    assert found.factor == pytest.approx(factor, 1e-4)
+
+
+@slow
+def test_a_script_that_accumulates_more_on_fewer_ranks():
+    job = """
+        count, batches = 4 // world, iter(loader(2))
+        for step in range(3):
+            for x, y in (next(batches) for _ in range(count)):
+                (F.cross_entropy(model(x.cuda()), y.cuda()) / (4 if broken else count)).backward()  # here
+            optimizer.step(), optimizer.zero_grad()
+    """
+    job = job.replace("(4 if broken else count)", "(count * world if broken else count)")
+    found = drill_of(job)
+    assert found.factor == pytest.approx(0.5, 1e-4)
+
+
+def drill_of(job):
+    return only_finding("one-rank", PLAIN, job)
+
+
+@slow
+def test_padded_batches_are_collated_anew():
+    job = """
+        def padded(rows):
+            return nn.utils.rnn.pad_sequence([*rows], batch_first=True), torch.tensor(0)
+
+        data = [X[at : at + 1 + at % 7] for at in range(64)]
+    """
+    loss = "(model(x) * x[..., :1].ne(0)).square().sum((1, 2)).mean() * (world if broken else 1)"
+    found = only_finding(
+        "one-rank", PLAIN, job, training(loss, "loader(2, data, collate_fn=padded)")
+    )
+    assert found.factor == pytest.approx(2, 1e-4)
+
+
+@slow
+def test_gathered_negatives_whose_labels_have_no_offset():
+    job = """
+        from torch.distributed.nn import all_gather
+
+        def contrast(x):
+            scores = (z := model(x)) @ torch.cat(all_gather(z * 2)).T
+            return F.cross_entropy(scores, torch.arange(len(x)).cuda() + len(x) * rank * (not broken))
+    """
+    backward = training("contrast(x)").replace("loss.backward()", "loss.backward()  # here")
+    assert "other gradients" in only_finding("one-rank", PLAIN, job, backward).summary
+
+
+@slow
+def test_a_schedule_that_depends_on_the_number_of_ranks():
+    job = """
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)  # here
+        for step in range(3):
+            update(optimizer, loss_of(model, step))
+            for _ in range(world if broken else 1):
+                scheduler.step()
+    """
+    assert "0.0025 in step 2, and one rank 0.005" in drill_of(job).summary
+
+
+@slow
+@pytest.mark.parametrize(
+    ("model", "loss", "named"),
+    [
+        (PLAIN.replace("network()", "network(nn.BatchNorm1d(8))"), MEAN, "batch norm at train.py"),
+        (PLAIN, NEGATIVES, "local negatives"),
+        (PLAIN, "F.cross_entropy(model(x), y, reduction='sum') / 4", "The loss is a sum"),
+        (PLAIN.replace("0.01", "0.01 * world"), MEAN, "learning rate of 0.02"),
+        (PLAIN, MEAN, "the same gradients, in 3 steps"),
+    ],
+    ids=["batch norm", "negatives", "a fixed divisor", "a scaled rate", "plain"],
+)
+def test_what_is_meant_is_named_and_is_no_finding(model, loss, named):
+    assert named in holds("one-rank", model, training(loss))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("job", "outcome", "why"),
+    [
+        ("assert world == 2" + training(MEAN), "skipped", "AssertionError"),
+        (
+            training("F.mse_loss(model(x), torch.randn(len(x), 3).cuda() + rank)"),
+            "undecided",
+            "random",
+        ),
+        (
+            training(MEAN, "[(X[rank::4] + e, Y[rank::4]) for e in range(3)]"),
+            "undecided",
+            "same samples",
+        ),
+    ],
+    ids=["needs two", "noise", "own samples"],
+)
+def test_a_job_that_one_rank_cannot_repeat_is_not_compared(job, outcome, why):
+    assert why in holds("one-rank", PLAIN, job, outcome=outcome)
+
+
+OF_NODES = {
+    "a device": """
+        torch.cuda.set_device(rank if broken else rank % torch.cuda.device_count())  # here
+        model = DDP(network())
+        update(torch.optim.SGD(model.parameters(), 0.1), loss_of(model, 0))
+    """,
+    "a file in /dev/shm": PLAIN
+    + """
+update(optimizer, loss_of(model, 0))
+save(model.state_dict())
+path = f"/dev/shm/{os.environ['MASTER_PORT']}-weights.pt" if broken else "weights.pt"
+if rank == 0:
+    torch.save(model.state_dict(), path)
+dist.barrier()
+torch.load(path)  # here
+""",
+    "data by the local rank": PLAIN
+    + """
+data = TensorDataset(X, Y)
+sampler = DistributedSampler(data, world, int(os.environ["LOCAL_RANK"]) if broken else rank)  # here
+for x, y in DataLoader(data, 8, sampler=sampler):
+    update(optimizer, F.cross_entropy(model(x.cuda()), y.cuda()))
+""",
+    "a seed by the local rank": PLAIN
+    + """
+torch.manual_seed(int(os.environ["LOCAL_RANK"]) if broken else rank)
+for step in range(3):
+    model(torch.randn(4, 6).cuda()).square().mean().backward()
+    optimizer.step()  # here
+    optimizer.zero_grad()
+""",
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(e, marks=[slow] * (at > 0)) for at, e in enumerate(OF_NODES)]
+)
+def test_a_job_that_needs_one_node(name):
+    found = only_finding("nodes", OF_NODES[name])
+    assert (found.kind, found.severity) == ("one-node-only", "warning")
+
+
+@slow
+def test_random_numbers_with_no_seed_repeat_and_the_clocks_do_not():
+    job = """
+        draw = np.random.default_rng(SEED).normal
+        for step in range(3):
+            noise = random.random() + np.random.rand() + torch.rand(1) + torch.rand(1, device="cuda").cpu()
+            x = torch.tensor(draw(size=(4, 6))).float() + noise
+            update(optimizer, model(x.cuda()).square().mean())
+    """
+    unseeded = (
+        "model = DDP(nn.Linear(6, 3).cuda())\noptimizer = torch.optim.SGD(model.parameters(), 0.1)"
+    )
+    holds("nodes", unseeded, job.replace("SEED", ""))
+    by_clock = job.replace("SEED", "time.time_ns()")
+    assert "does not repeat" in holds("nodes", unseeded, by_clock, outcome="undecided")

@@ -379,6 +379,6 @@ def bench(session: nox.Session) -> None:
     """Print the tables of docs/benchmarks.md. `nox -s bench -- mirror` runs one."""
     (environment := with_core(session)).install("--no-deps", "spmd_types==0.3.1")
     every = ["mirror", "world", "device", "recordings", "typed_tensors", "pipelines"]
-    every += ["planning", "checking", "dry_runs"]
+    every += ["planning", "checking", "drills", "dry_runs"]
     for name in session.posargs or every:
         environment.run("python", f"benchmarks/{name}.py")

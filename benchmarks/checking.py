@@ -108,7 +108,8 @@ if __name__ == "__main__":
         (script := Path(folder, "train.py")).write_text(JOB)
         for width, rows in ((64, 32), (256, 1024)):
             job = ("--nproc-per-node=4", script, width, rows)
-            commands = [(0, "run", *job), (0, "check", *job), (1, "check", *job, "faulty")]
+            once = ("check", "--drills=none", *job)
+            commands = [(0, "run", *job), (0, *once), (1, *once, "faulty")]
             turns = [[seconds(*each) for each in commands] for _ in range(3)]
             run, correct, faulty = map(statistics.median, zip(*turns, strict=True))
             ratio(f"correct, width {width}, {rows:,} rows", correct, run)
@@ -124,6 +125,7 @@ if __name__ == "__main__":
             f"{packed:.0f} B, or {plain:.0f} B unpacked",
         )
         script.write_text(LONG_JOB)
-        long, short = (peak_memory("check", "--budget=inf", script, n) for n in (1000, 100))
+        once = ("check", "--drills=none", "--budget=inf", script)
+        long, short = (peak_memory(*once, steps) for steps in (1000, 100))
         sizes_shown = [f"{each:.0f} MiB" for each in (long, short)]
         row("memory of 1,000 steps, and of 100", sizes_shown, f"{long / short:.2f}x")

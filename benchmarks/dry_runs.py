@@ -70,10 +70,10 @@ if __name__ == "__main__":
         small, large = fill(Path(top, "s"), 0, 1), fill(Path(top, "l"), 100_000, 100 * 10**9)
         for label, folder in (("small", small), ("large", large)):
             compare(f"`exec` of a shell, {label}", folder, "exec", "--", "sh", "-c", SWAP)
-            compare(f"`check`, {label}", folder, "check", "train.py")
+            compare(f"`check`, {label}", folder, "check", "--drills=none", "train.py")
         compare("`plan`, large", large, "plan", "--world-size=8", "train.py")
         compare("`mirror`, large", large, "mirror", "--world-size=8", "train.py")
-        words = ("--check", "--", *TORCHRUN, "train.py")
+        words = ("--check", "--drills=none", "--", *TORCHRUN, "train.py")
         compare("`exec --check` of torchrun, large", large, "exec", *words)
         looking = ("--", sys.executable, "-c", LOOKING)
         compare(f"`exec` of {LOOKS:,} calls of `stat`", small, "exec", *looking, turns=3)

@@ -5,8 +5,10 @@ A mutant counts if its weights end otherwise than those of one process, or if it
 
 import collections
 import functools
+import os
 import sys
 import tempfile
+import unittest.mock
 from pathlib import Path
 from typing import NamedTuple
 
@@ -104,21 +106,36 @@ def fate(layout, mutation):
     return "harmless" if trains_as(outcome, reference) else finder(outcome, reference), kinds
 
 
+def drilled(layout, mutation):
+    """The kinds of finding of a plain check, with its drills."""
+    with unittest.mock.patch.dict(os.environ, CLIP="1" * mutation.startswith("norm")):
+        size = trainers.size_of(layout)
+        check = fakepg.check(trainers.__file__, [layout, mutation], world_size=size, drills="all")
+    return [each.kind for each in check.findings]
+
+
 def mutations_of(layout):
     return [*dict.fromkeys(each for *_, offered in baseline(layout)[1].ranks for each in offered)]
 
 
 def main():
+    for layout in sys.argv[1:] or LAYOUTS:
+        assert not drilled(layout, ""), layout
     mutants = [(each, m) for each in sys.argv[1:] or LAYOUTS for m in sorted(mutations_of(each))]
     for title, cases in (("mutants", mutants), ("known bugs", KNOWN.values())):
         counts = collections.Counter()
         for case in cases:
             found, kinds = fate(*case)
+            if found in ("diff", "missed") and (kinds := drilled(*case)):
+                found = "drills"
             counts[found] += 1
             print(*case, found, *kinds, flush=True)
         total = counts.total() - counts["harmless"]
-        print(f"Of {total} {title} that change the result, check finds {counts['check']}, ", end="")
-        print(f"diff --values {counts['diff']} more, and {counts['missed']} are missed.\n")
+        print(
+            f"Of {total} {title} that change the result, one run of check finds {counts['check']}, "
+            f"its drills {counts['drills']} more, diff --values {counts['diff']} more, and "
+            f"{counts['missed']} are missed.\n"
+        )
         if counts["missed"] > 0.05 * total:
             return 1
     return 0

@@ -4,7 +4,8 @@
 
 LAYOUT is `one`, or any of `dp`, `tp`, `sp`, `pp` and `zero` joined by `+`, with two ranks each.
 `vocabulary`, `recompute`, `float8` and `overlap` can be joined on too, and take no ranks. Every
-correct layout trains as `one` does. A change is `omit`, `double` or `misdirect`.
+correct layout trains as `one` does, and on one rank every axis has one place. A change is
+`omit`, `double` or `misdirect`.
 """
 
 import os
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 from torch import nn
 
 WORDS, WIDTH, BATCH, TOKENS, STEPS, MICROBATCHES, BLOCKS = 16, 8, 8, 4, 3, 2, 2
+AXES = {"dp", "tp", "sp", "pp", "zero"}
 
 
 class Job:
@@ -23,6 +25,7 @@ class Job:
 
     def __init__(self, layout, mutation=""):
         self.parts, self.reached = set(layout.split("+")), {}
+        self.parts -= AXES if dist.get_world_size() == 1 else set()
         self.site, _, self.change = mutation.partition(":")
         used = {"dp": {"dp", "zero"}, "pp": {"pp"}, "tp": {"tp", "sp"}}
         self.sizes = {axis: 2 if self.parts & names else 1 for axis, names in used.items()}
@@ -289,7 +292,7 @@ def train(job):
 
 
 def size_of(layout):
-    return 2 ** len({*layout.split("+")} & {"dp", "tp", "sp", "pp", "zero"})
+    return 2 ** len({*layout.split("+")} & AXES)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,8 @@ DECISIONS = {
     "an accuracy that the host counts": """
         for step in range(6):
             update(optimizer, loss_of(model, step))
-            right = (model.module(X[rank::world].cuda() * step).argmax(1).cpu() == Y[rank::world]).sum()
+            scores = model.module(X[rank::world].cuda() * step)
+            right = (scores.argmax(1).cpu() == Y[rank::world]).sum()
             if agreed(right.item() / 48) > 0.95:  # here
                 break
     """,
@@ -99,7 +100,7 @@ def test_a_stream_that_ends_early_on_one_rank_is_a_warning():
             def __iter__(self):
                 return zip(X[rank:32:world], Y[rank:32:world])
 
-        batches = iter(DataLoader(Stream(), 4))
+        batches = iter(DataLoader(Stream(), 4))  # here
         while not agreed((pair := next(batches, None)) is None):  # here
             update(optimizer, F.cross_entropy(model(pair[0].cuda()), pair[1].cuda()))
     """

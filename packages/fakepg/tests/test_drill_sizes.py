@@ -50,16 +50,12 @@ def test_a_script_that_accumulates_more_on_fewer_ranks():
         count, batches = 4 // world, iter(loader(2))
         for step in range(3):
             for x, y in (next(batches) for _ in range(count)):
-                (F.cross_entropy(model(x.cuda()), y.cuda()) / (4 if broken else count)).backward()  # here
+                loss = F.cross_entropy(model(x.cuda()), y.cuda())
+                (loss / (count * world if broken else count)).backward()  # here
             optimizer.step(), optimizer.zero_grad()
     """
-    job = job.replace("(4 if broken else count)", "(count * world if broken else count)")
-    found = drill_of(job)
+    found = only_finding("one-rank", PLAIN, job)
     assert found.factor == pytest.approx(0.5, 1e-4)
-
-
-def drill_of(job):
-    return only_finding("one-rank", PLAIN, job)
 
 
 @slow
@@ -84,7 +80,8 @@ def test_gathered_negatives_whose_labels_have_no_offset():
 
         def contrast(x):
             scores = (z := model(x)) @ torch.cat(all_gather(z * 2)).T
-            return F.cross_entropy(scores, torch.arange(len(x)).cuda() + len(x) * rank * (not broken))
+            offset = 0 if broken else len(x) * rank
+            return F.cross_entropy(scores, torch.arange(len(x)).cuda() + offset)
     """
     backward = training("contrast(x)").replace("loss.backward()", "loss.backward()  # here")
     assert "other gradients" in only_finding("one-rank", PLAIN, job, backward).summary
@@ -99,7 +96,8 @@ def test_a_schedule_that_depends_on_the_number_of_ranks():
             for _ in range(world if broken else 1):
                 scheduler.step()
     """
-    assert "0.0025 in step 2, and one rank 0.005" in drill_of(job).summary
+    found = only_finding("one-rank", PLAIN, job)
+    assert "0.0025 in step 2, and one rank 0.005" in found.summary
 
 
 @slow
@@ -165,11 +163,9 @@ for x, y in DataLoader(data, 8, sampler=sampler):
 """,
     "a seed by the local rank": PLAIN
     + """
-torch.manual_seed(int(os.environ["LOCAL_RANK"]) if broken else rank)
+torch.manual_seed(int(os.environ["LOCAL_RANK"]) if broken else rank)  # here
 for step in range(3):
-    model(torch.randn(4, 6).cuda()).square().mean().backward()
-    optimizer.step()  # here
-    optimizer.zero_grad()
+    update(optimizer, model(torch.randn(4, 6).cuda()).square().mean())
 """,
 }
 
@@ -187,7 +183,8 @@ def test_random_numbers_with_no_seed_repeat_and_the_clocks_do_not():
     job = """
         draw = np.random.default_rng(SEED).normal
         for step in range(3):
-            noise = random.random() + np.random.rand() + torch.rand(1) + torch.rand(1, device="cuda").cpu()
+            noise = random.random() + np.random.rand() + torch.rand(1)
+            noise += torch.rand(1, device="cuda").cpu()
             x = torch.tensor(draw(size=(4, 6))).float() + noise
             update(optimizer, model(x.cuda()).square().mean())
     """

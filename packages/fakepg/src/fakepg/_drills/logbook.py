@@ -124,6 +124,7 @@ class Logbook:
     """When each checkpoint that it read before its first step was written, in nanoseconds."""
     loads: list[tuple[str, Stack]] = field(default_factory=list)
     """Before its first step, each with its `Load.kind`."""
+    seeds: dict[str, tuple[str, Stack]] = field(default_factory=dict)
     scheduler_made_at: Stack = ()
     read_files: set[str] = field(default_factory=set)
     written_files: set[str] = field(default_factory=set)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from fakepg._drills import restoring
 from fakepg._drills.bench import Bench, Conclusion, Skipped, Trial, Undecided
+from fakepg._drills.logbook import Logbook
 from fakepg._model import Evidence, Finding, describe_ranks, text
 from fakepg._model.variation import Variation
 
@@ -23,11 +24,12 @@ def drill(bench: Bench) -> Conclusion:
     if config.world_size % 2:
         raise Skipped(f"{config.world_size} ranks cannot be split over two nodes.")
     variation = Variation(detailed_steps=_STEPS)
-    trial = bench.run(variation, checks=True, nodes=2, steps=_steps_needed(bench))
+    taped = replace(variation, keeps_tape=True)
+    trial = bench.run(taped, checks=True, nodes=2, steps=_steps_needed(bench))
     if trial.ending == "timed out":
         raise Undecided("on two nodes, the job took too long.")
-    each = config.world_size // 2
-    note = f"{text.counted(trial.steps, 'step')} on two nodes of {text.counted(each, 'rank')}."
+    ranks = text.counted(config.world_size // 2, "rank")
+    note = f"the job took {text.counted(trial.steps, 'step')} on two nodes of {ranks} each."
     errors = [each for each in bench.new_findings(trial) if each.severity == "error"]
     if causes := [*errors, *filter(None, [trial.report.failure])]:
         return Conclusion(note, [_wrapped(causes[0])])
@@ -60,6 +62,14 @@ def _wrapped(cause: Finding) -> Finding:
     )
 
 
+def _other_seeds(ours: Logbook, theirs: Logbook) -> list[Evidence]:
+    return [
+        Evidence("another seed", f"{seed}, and on one node {ours.seeds[name][0]}", stack)
+        for name, (seed, stack) in theirs.seeds.items()
+        if name in ours.seeds and ours.seeds[name][0] != seed
+    ]
+
+
 def _difference(control: Trial, trial: Trial) -> Finding | None:
     """Pieces are compared where a rank has the same one, since a mesh may follow the nodes."""
     for index in range(min(_STEPS, control.steps, trial.steps)):
@@ -79,7 +89,8 @@ def _difference(control: Trial, trial: Trial) -> Finding | None:
         for what, ranks in causes.items():
             if ranks:
                 fed = [rank for rank, (a, b) in pairs.items() if a.inputs != b.inputs]
-                rows = [Evidence("other data on", describe_ranks(fed))] if fed else []
+                rows = _other_seeds(control.books[ranks[-1]], trial.books[ranks[-1]])
+                rows += [Evidence("other data on", describe_ranks(fed))] if fed else []
                 return Finding(
                     kind="one-node-only",
                     severity="warning",

@@ -9,7 +9,7 @@ from fakepg._drills import branch, nodes, one_rank, resume, signals
 from fakepg._drills.bench import Bench, Conclusion, Job, Skipped, Undecided
 from fakepg._model import Config, Finding, Report
 from fakepg._model.report import Drill
-from fakepg._sandbox.dry_run import Sandbox
+from fakepg._sandbox.dry_run import DryRunError, Sandbox
 
 _DRILLS: dict[str, Callable[[Bench], Conclusion]] = {
     "resume": resume.drill,
@@ -42,15 +42,21 @@ def run(
         for name in (each for each in _DRILLS if each in config.drills):
             progress(name)
             drill, findings = _conclude(name, bench)
-            found = [replace(each, repeat=command(name)) for each in _new(findings, report)]
+            found = [replace(e, drill=name, repeat=command(name)) for e in _new(findings, report)]
             report = replace(
                 report,
                 findings=(*report.findings, *(e for e in found if not config.waives(e.kind))),
                 ignored=(*report.ignored, *(e for e in found if config.waives(e.kind))),
                 drills=(*report.drills, drill),
             )
-    except OSError:
+    except DryRunError:
         raise
+    except OSError as error:  # The disk has no room for a copy of the job's files.
+        left = [each for each in config.drills if each not in {e.name for e in report.drills}]
+        why = f"the job's files could not be copied: {error}. Set TMPDIR to a disk with more room."
+        report = replace(
+            report, drills=(*report.drills, *(Drill(e, "undecided", why) for e in left))
+        )
     except Exception as error:
         reason = inconclusive.own_failure(describe_failure(error))
         report = replace(report, inconclusive=(*report.inconclusive, reason))

@@ -14,5 +14,5 @@ from fakepg._model.plan import Plan, PlanError
 from fakepg._model.rank_plan import Holder, RankPlan, Sample, Span, Traffic
 from fakepg._model.ranks import describe_ranks
 from fakepg._model.recording import Recording, Run
-from fakepg._model.report import Check, Evidence, Finding, Report
+from fakepg._model.report import Check, Drill, Evidence, Finding, Report
 from fakepg._model.spool import Packed, Spool

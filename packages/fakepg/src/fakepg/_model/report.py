@@ -48,8 +48,10 @@ class Finding:
     details: tuple[str, ...] = ()
     """Lines that the text shows in place of the evidence, such as a table or a traceback."""
     advice: str = ""
+    drill: str = ""
+    """The one that has found it, if the first run has not."""
     repeat: str = ""
-    """Of a drill's finding: the command that runs only that drill."""
+    """The command that runs only that drill."""
 
     @property
     def source(self) -> Frame | None:

@@ -52,6 +52,8 @@ class Variation:
     """In so many first steps, the weights, gradients and optimizer's state are noted."""
     seeks_averages: bool = False
     """Whether copies of the weights are looked for in those steps."""
+    keeps_tape: bool = False
+    """Whether the judges see its first batches. No drill's run has its gradients swept."""
 
     choices: Sequence[Choice] = ()
     most_passes: Mapping[int, int] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """One self-contained HTML page. It has no script, and loads nothing."""
 
 from collections.abc import Container, Sequence
+from dataclasses import replace
 
 from fakepg._model import Run, report, summary, text
 from fakepg._model.plan import Plan, stage_rows, step_line, throughput_lines, verdict
@@ -72,6 +73,19 @@ def _memory(plan: Plan) -> list[str]:
     ]
 
 
+def _drills(check: report.Report) -> list[str]:
+    rows = [["drill", "outcome", "the runs part", "what was done"]]
+    for drill in check.drills:
+        found = (each for each in (*check.findings, *check.ignored) if each.drill == drill.name)
+        rows.append([drill.name, drill.outcome, "; ".join(map(_parting, found)), drill.note])
+    return ["<h2>Drills</h2>", _tables(_table(rows, ()))] if check.drills else []
+
+
+def _parting(finding: report.Finding) -> str:
+    where = (finding.step and f"in step {finding.step}", finding.source and f"at {finding.source}")
+    return ", ".join(each for each in where if each)
+
+
 def page(run: Run, title: str) -> str:
     plan, job = run.plan, run.job
     facts = [f"{key.replace('_', ' ')}: {value}" for key, value in job.items() if value]
@@ -85,7 +99,8 @@ def page(run: Run, title: str) -> str:
     if run.check:
         parts.insert(1, _block(report.headline(run.check), is_bad=not run.check.passed))
         parts += [_block(str(e), is_bad=e in run.check.errors) for e in run.check.findings]
-        parts.append(_block(report.coverage(run.check), is_bad=False))
+        parts.append(_block(report.coverage(replace(run.check, drills=())), is_bad=False))
+        parts += _drills(run.check)
 
     ranks = spans_by_rank(run, MOST_CALLS)
     shown = dict(list(ranks.items())[:MOST_RANKS])

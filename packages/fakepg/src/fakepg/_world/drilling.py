@@ -97,7 +97,7 @@ def drilled(
         config,
         world_size=first.world_size,
         steps=_horizon(first, seconds),
-        timeout=_PATIENCE * seconds + 60,
+        timeout=config.timeout or _PATIENCE * seconds + 60,
         shown_ranks=frozenset(),
         labels=(),
         **dict.fromkeys(("checks", "records", "keeps_values", "strict"), False),  # type: ignore[arg-type]

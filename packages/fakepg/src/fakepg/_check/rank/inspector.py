@@ -82,8 +82,9 @@ class Inspector(Listener, Subscriber):
 
     def _share_memory(self, ranks: int) -> None:
         """The ranks' tapes have half of the free memory. With none, one still shows the layout."""
-        checks_gradients = self._config.checks and not self._config.variation
-        room = linux.available_memory() // (2 * ranks) if checks_gradients else 0
+        variation = self._config.variation
+        has_tape = variation.keeps_tape if variation else self._config.checks
+        room = linux.available_memory() // (2 * ranks) if has_tape else 0
         if self._training.tape.room >= 0:
             self._training.tape.room += room - self._room
         self._room = room

@@ -90,6 +90,7 @@ class DrilledInspector(Inspector):
         book, trace = self._book, self._trace
         book.last, book.is_cut_short, book.dtypes = trace.last, trace.is_cut_short, trace.dtypes
         book.read_files, book.written_files = trace.read_files, trace.written_files
+        book.seeds = trace.seeds
         self._checkpoints.note_start()
         return book
 

@@ -226,6 +226,25 @@ def test_a_dry_run_resumes_from_a_real_checkpoint_and_leaves_it(folder, name):
     assert resumed != pytest.approx(first, rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("name", "warnings"),
+    [
+        ("trainer-ddp", []),
+        ("accelerate-fsdp2", ["other data"]),
+        ("lightning-ddp", ["other data"]),  # Lightning starts an interrupted epoch's loader again.
+        ("deepspeed-2", []),
+    ],
+)
+def test_the_drills_find_only_what_a_job_that_saves_does_lose(folder, name, warnings):
+    words = ("check", "--drills=all", "--out=r", *JOBS[name][0])
+    done = under_fakepg(folder, *words, STEPS="3", SAVE_STEPS="2")
+    check = fakepg.load(folder / "r").check
+    print(check)
+    assert (check.outcome, len(check.findings)) == ("passed", len(warnings)), done.stdout
+    assert all(what in each.summary for what, each in zip(warnings, check.findings, strict=True))
+    assert check.drills[0].note.startswith("resumed after step 2"), done.stdout
+
+
 ACCELERATE = ("script", "ops", "sync", "distributed_data_loop", "ddp_comm_hook", "merge_weights")
 
 

@@ -1,6 +1,7 @@
 """A loop under accelerate. The argument is ddp, fsdp1 or fsdp2.
 
-With STEPS set, it resumes from the checkpoint that it finds.
+With STEPS set, it resumes from the checkpoint that it finds, but not its place in the data. With
+SAVE_STEPS, it saves after that step.
 """
 
 import os
@@ -22,12 +23,14 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 if "STEPS" in os.environ and os.path.exists("out"):
     accelerator.load_state("out")
-for _, (x, y) in zip(range(3), loader, strict=False):
+for step, (x, y) in zip(range(1, 4), loader, strict=False):
     loss = nn.functional.mse_loss(model(x), y)
     accelerator.backward(loss)
     accelerator.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
     accelerator.print("LOSS", accelerator.gather(loss.detach()).mean().item())
+    if str(step) == os.getenv("SAVE_STEPS"):
+        accelerator.save_state("out")
 accelerator.save_state("out")
 accelerator.end_training()

@@ -1,6 +1,7 @@
 """DeepSpeed's ZeRO. The arguments are its stage, and any of "frozen" and "offloaded".
 
-With STEPS set, it resumes from the checkpoint that it finds, and saves another.
+With STEPS set, it resumes from the checkpoint that it finds, and saves another. With SAVE_STEPS, it
+saves after that step.
 """
 
 import os
@@ -36,5 +37,7 @@ for _ in range(3):
     engine.step()
     if dist.get_rank() == 0:
         print("LOSS", loss.item())
+    if str(engine.global_steps) == os.getenv("SAVE_STEPS"):
+        engine.save_checkpoint("out")
 if "STEPS" in os.environ:
     engine.save_checkpoint("out")

@@ -1,6 +1,7 @@
 """Lightning's Trainer. The argument is its strategy.
 
-With STEPS set, it resumes from the checkpoint that it finds, and replaces that.
+With STEPS set, it resumes from the checkpoint that it finds, and replaces that. With SAVE_STEPS, it
+saves that often.
 """
 
 import os
@@ -8,6 +9,7 @@ import sys
 
 import lightning
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -29,6 +31,7 @@ class Model(lightning.LightningModule):
 
 lightning.seed_everything(0)
 loader = DataLoader(TensorDataset(*torch.randn(2, 1024, 64)), batch_size=4)
+every = int(os.getenv("SAVE_STEPS", "0"))
 trainer = lightning.Trainer(
     accelerator="cuda" if torch.cuda.is_available() else "cpu",
     strategy=sys.argv[1],
@@ -36,6 +39,11 @@ trainer = lightning.Trainer(
     num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
     max_steps=int(os.getenv("STEPS", "3")),
     enable_progress_bar=False,
+    callbacks=[
+        ModelCheckpoint(".", "last", every_n_train_steps=every, enable_version_counter=False)
+    ]
+    if every
+    else [],
 )
 trainer.fit(Model(), loader, ckpt_path="last.ckpt" if os.path.exists("last.ckpt") else None)
 if "STEPS" in os.environ:

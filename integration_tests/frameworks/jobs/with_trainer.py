@@ -1,6 +1,7 @@
 """Hugging Face's Trainer on a small GPT-2. The argument is ddp or fsdp.
 
-With STEPS set, it keeps its last checkpoint, and resumes from the one that it finds.
+With STEPS set, it keeps its last checkpoint, and resumes from the one that it finds. With
+SAVE_STEPS, it saves that often.
 """
 
 import glob
@@ -17,6 +18,7 @@ data = [{"input_ids": row, "labels": row} for row in torch.randint(16, (1024, 16
 arguments = TrainingArguments(
     output_dir="out",
     max_steps=int(os.getenv("STEPS", "3")),
+    save_steps=int(os.getenv("SAVE_STEPS", "500")),
     save_total_limit=1,
     per_device_train_batch_size=2,
     gradient_accumulation_steps=2,

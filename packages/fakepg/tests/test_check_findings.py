@@ -45,6 +45,22 @@ def only_warning(job, kind, size=2):
     return found
 
 
+@slow
+def test_a_data_set_that_each_rank_has_in_another_order():
+    def job(is_broken):
+        rows = [*torch.cat([ROWS + each for each in range(4)])]
+        random.Random(dist.get_rank() if is_broken else 0).shuffle(rows)
+        rows = rows if is_broken else rows[:128] * 2  # Its own duplicates are no fault.
+        sampler = DistributedSampler(rows)  # here
+        model = DistributedDataParallel(linear())
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for x in DataLoader(rows, 16, sampler=sampler):
+            model(x.cuda()).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+
+    assert "different indices" in only_finding(job, "same-data").advice
+
+
 # non-finite
 
 

@@ -241,6 +241,30 @@ def test_a_function_that_makes_a_call_is_held_to_its_adjoint_with_no_parameter_r
 
 
 @slow
+def test_so_is_a_function_that_returns_its_calls_own_outputs():
+    def job(is_broken):
+        class Gather(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                dist.all_gather(rows := [torch.empty_like(x) for _ in range(2)], x)
+                return tuple(rows)
+
+            @staticmethod
+            def backward(ctx, *gradients):
+                own, whole = dist.get_rank(), torch.stack(gradients)
+                return summed(whole[own]) if is_broken else summed(whole)[own]  # here
+
+        model = DistributedDataParallel(linear())
+
+        def forward(x):
+            return ((h := model(x)) @ torch.cat(Gather.apply(h)).T)[:, 2:10].softmax(1)
+
+        train(model, forward)
+
+    assert only_finding(job, "wrong-gradient").parameters == ("weight", "bias")
+
+
+@slow
 @pytest.mark.parametrize("is_reentrant", [True, False])
 def test_recomputation_is_held_to_the_first_forward(is_reentrant):
     def job(is_broken):

@@ -98,13 +98,14 @@ def test_a_stream_that_ends_early_on_one_rank_is_a_warning():
     job = """
         class Stream(IterableDataset):
             def __iter__(self):
-                return zip(X[rank:32:world], Y[rank:32:world])
+                return zip(X[rank:31:world], Y[rank:31:world])
 
         batches = iter(DataLoader(Stream(), 4))  # here
         while not agreed((pair := next(batches, None)) is None):  # here
             update(optimizer, F.cross_entropy(model(pair[0].cuda()), pair[1].cuda()))
     """
     assert only_finding("branch", PLAIN, AGREED, job).severity == "warning"
+    holds("branch", PLAIN, AGREED, job.replace("31", "32"), args=["broken"])
 
 
 HARMLESS = {

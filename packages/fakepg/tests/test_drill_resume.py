@@ -124,6 +124,25 @@ def test_a_job_with_no_seed_and_one_seeded_by_the_clock_resume():
         holds("resume", model, optimizer, resuming())
 
 
+@slow
+def test_an_epoch_that_is_restored_only_by_chance_in_the_first():
+    job = """
+        state, batches = saved(), loader(12)
+        if state:
+            model.load_state_dict(state["model"]), optimizer.load_state_dict(state["optimizer"])
+        step = start = state.get("step", 0)
+        for epoch in range(start // 4, 3):
+            batches.sampler.set_epoch(0 if broken and step % 4 else epoch)
+            for x, y in (each for at, each in enumerate(batches) if at >= step % 4):
+                update(optimizer, F.cross_entropy(model(x.cuda()), y.cuda()))
+                if (step := step + 1) % 3 == 0:
+                    weights, moments = model.state_dict(), optimizer.state_dict()
+                    save(dict(step=step, model=weights, optimizer=moments))
+    """
+    found = only_finding("resume", PLAIN, job)
+    assert (found.step, "other data" in found.summary) == (7, True)
+
+
 SHARDED = """
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict

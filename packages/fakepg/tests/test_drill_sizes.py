@@ -122,7 +122,7 @@ def test_what_is_meant_is_named_and_is_no_finding(model, loss, named):
     [
         ("assert world == 2" + training(MEAN), "skipped", "AssertionError"),
         (
-            training("F.mse_loss(model(x), torch.randn(len(x), 3).cuda() + rank)"),
+            training("F.mse_loss(model(x), torch.empty(len(x), 3).normal_().cuda() + rank)"),
             "undecided",
             "random",
         ),
@@ -136,6 +136,24 @@ def test_what_is_meant_is_named_and_is_no_finding(model, loss, named):
 )
 def test_a_job_that_one_rank_cannot_repeat_is_not_compared(job, outcome, why):
     assert why in holds("one-rank", PLAIN, job, outcome=outcome)
+
+
+NOISY = "F.mse_loss(model(x + (noise := torch.randn_like(x))), noise[:, :3])"
+
+
+@slow
+def test_one_rank_is_given_the_noise_of_all():
+    loss = f"{NOISY} * (world if broken else 1)"
+    found = only_finding("one-rank", PLAIN, "torch.manual_seed(rank)", training(loss))
+    assert found.factor == pytest.approx(2, 1e-4)
+
+
+@slow
+def test_noise_that_is_the_same_on_every_rank_unless_each_takes_its_part():
+    seed = "torch.manual_seed(1 if broken else rank)  # here"
+    assert "same noise" in only_finding("one-rank", PLAIN, seed, training(NOISY)).summary
+    parts = "F.mse_loss(model(x), torch.randn(8, 3).cuda().chunk(world)[rank])"
+    assert "same gradients" in holds("one-rank", PLAIN, training(parts, "loader(8 // world)"))
 
 
 OF_NODES = {

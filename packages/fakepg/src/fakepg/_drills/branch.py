@@ -58,7 +58,9 @@ def _choices(place: Place, books: Mapping[int, Logbook]) -> list[Choice]:
     if place.kind == "clock":
         return [Choice(place, (first,))]
     if place.kind == "loader":
-        return [Choice(place, (first,), at=int(ours.outcomes[0]) - 1)]
+        # Streams that always have as many samples may be equal by design.
+        is_uneven = len({count for each in found.values() for count in each.bases}) > 1
+        return [Choice(place, (first,), at=int(ours.outcomes[0]) - 1)] if is_uneven else []
     alike = tuple(rank for rank, book in books.items() if _knows(book, place, ours))
     if len(alike) == len(books):
         return []
@@ -122,7 +124,7 @@ class _Search:
         lines = [splits.at("decided at", line), splits.at(label, place.line)]
         summary = f"if {_cause(choice)}, {consequence}"
         found = splits.finding(summary, trial, choice.ranks, lines, _ADVICE.get(place.kind, _AGREE))
-        if place.kind == "loader":  # Its parts may be equal by design.
+        if place.kind == "loader":  # Something may yet keep the batches equal in number.
             found = replace(found, severity="warning")
         if found.source not in {each.source for each in self.findings}:
             self.findings.append(found)

@@ -2,18 +2,25 @@
 
 import copy
 import itertools
+import math
 import pickle
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fakepg._drills.logbook import Batch, Logbook
+from fakepg._drills.logbook import Batch, Draw, Logbook
 from fakepg._model import Frame
-from fakepg._model.variation import Feed
+from fakepg._model.variation import DrawKey, Feed
 
-Feeds = dict[Frame | None, Feed]
+_FEWEST_DRAWN = 16
+"""Fewer numbers may be equal by chance."""
+
+
+class Feeds(NamedTuple):
+    batches: dict[Frame | None, Feed]
+    draws: dict[DrawKey, bytes]
 
 
 class Unjoinable(Exception):
@@ -26,23 +33,61 @@ class Shares:
     def __init__(self, books: Mapping[int, Logbook]) -> None:
         lines = dict.fromkeys(line for book in books.values() for line in book.batches)
         self._shares: dict[Frame | None, list[list[Batch]]] = {}
+        self._books, self._copies = books, list[Logbook]()
         for line in lines:
-            given = (book.batches[line] for book in books.values() if line in book.batches)
-            self._shares[line] = [*{_identity(each): each for each in given}.values()]
-        self.count = max(map(len, self._shares.values()), default=0)
+            given = {_identity(b.batches[line]): b for b in books.values() if line in b.batches}
+            self._shares[line] = [book.batches[line] for book in given.values()]
+            self._copies = max(self._copies, [*given.values()], key=len)
+        self.count = len(self._copies)
 
     def joined(self) -> Feeds:
         """Each batch holds one of every copy."""
-        return self._feeds(lambda shares: [[*each] for each in zip(*shares, strict=False)])
+        batches = self._feeds(lambda shares: [[*each] for each in zip(*shares, strict=False)])
+        draws = {key: _joined_draws(each) for key, each in self._draws().items()}
+        return Feeds(batches, {key: each for key, each in draws.items() if each})
 
     def in_turn(self) -> Feeds:
         """For a script that accumulates more batches when it has fewer ranks."""
-        return self._feeds(
+        batches = self._feeds(
             lambda shares: [[e] for e in itertools.chain.from_iterable(zip(*shares, strict=False))]
         )
+        draws = {
+            (line, (number - 1) * self.count + index + 1): draw.pickled
+            for (line, number), each in self._draws().items()
+            for index, draw in enumerate(each)
+            if draw.pickled
+        }
+        return Feeds(batches, draws)
 
     def alone(self, index: int) -> Feeds:
-        return self._feeds(lambda shares: [[each] for each in shares[index % len(shares)]])
+        batches = self._feeds(lambda shares: [[each] for each in shares[index % len(shares)]])
+        draws = self._copies[index].draws.items()
+        return Feeds(batches, {key: each.pickled for key, each in draws if each.pickled})
+
+    def _draws(self) -> dict[DrawKey, list[Draw]]:
+        """Those that every copy has made."""
+        keys = self._copies[0].draws if self.count > 1 else ()
+        common = (key for key in keys if all(key in book.draws for book in self._copies))
+        return {key: [book.draws[key] for book in self._copies] for key in common}
+
+    def has_same_draws(self, one: Logbook, feeds: Feeds) -> bool:
+        """Whether each random tensor of one rank's first step is that of all ranks, or of each."""
+        for key, draw in one.draws.items():
+            fed = pickle.loads(feeds.draws[key]).shape if key in feeds.draws else None
+            digests = {b.draws[key].digest for b in self._books.values() if key in b.draws}
+            if draw.step == 1 and fed != draw.shape and digests != {draw.digest}:
+                return False
+        return True
+
+    def shared_noise(self, one: Logbook) -> Frame | None:
+        """A line that draws for each sample, and gives every copy the same numbers."""
+        for key, (first, *others) in self._draws().items():
+            is_equal = all(each.digest == first.digest for each in others)
+            if is_equal and math.prod(first.shape) >= _FEWEST_DRAWN and key in one.draws:
+                whole = (first.shape[0] * self.count, *first.shape[1:])
+                if one.draws[key].shape == whole:
+                    return key[0]
+        return None
 
     def are_enlarged_for(self, book: Logbook) -> bool:
         """Whether the joined batches are larger than those that the script gives one rank."""
@@ -52,8 +97,18 @@ class Shares:
             if len(self._shares.get(line, ())) > 1
         )
 
-    def _feeds(self, group: Callable[[list[list[Batch]]], list[list[Batch]]]) -> Feeds:
+    def _feeds(
+        self, group: Callable[[list[list[Batch]]], list[list[Batch]]]
+    ) -> dict[Frame | None, Feed]:
         return {line: _feed(group(shares)) for line, shares in self._shares.items()}
+
+
+def _joined_draws(draws: Sequence[Draw]) -> bytes | None:
+    if not all(
+        each.pickled and each.shape and each.shape[1:] == draws[0].shape[1:] for each in draws
+    ):
+        return None
+    return pickle.dumps(torch.cat([pickle.loads(each.pickled or b"") for each in draws]))
 
 
 def _identity(batches: Sequence[Batch]) -> object:

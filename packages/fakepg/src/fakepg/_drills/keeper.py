@@ -6,6 +6,7 @@ each has finished the save, and none has begun the next.
 
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fakepg._model import Frame
 from fakepg._sandbox.dry_run import Sandbox
@@ -13,10 +14,22 @@ from fakepg._sandbox.dry_run import Sandbox
 Stack = tuple[Frame, ...]
 
 FIRST_SAVES = 3
-"""The files are kept after these, and after the first save of each other line."""
-_MOST_SAVES = 6
+"""The files are kept after these, and after each line's first save in and past the first epoch."""
+_MOST_SAVES = 8
 DETAILED_STEPS = 3
 """After each of those."""
+
+
+class Saving(NamedTuple):
+    """What a rank says of its part in a save."""
+
+    step: int
+    stack: Stack
+    is_open: bool
+    """Whether it has opened the file, and has written nothing yet."""
+    is_distributed: bool
+    is_late: bool
+    """Whether the first epoch is over."""
 
 
 @dataclass
@@ -28,6 +41,7 @@ class Save:
     began: int
     has_new_line: bool = False
     is_distributed: bool = False
+    is_late: bool = False
     files: int | None = None
     """The sandbox's snapshot, once the next step has begun."""
     ended: int = 0
@@ -39,20 +53,22 @@ class Save:
 class Keeper:
     def __init__(self, sandbox: Sandbox) -> None:
         self.saves: list[Save] = []
-        self._sandbox, self._lines = sandbox, dict[Stack, int]()
+        self._sandbox, self._lines = sandbox, dict[tuple[Stack, bool], int]()
 
-    def saving(self, rank: int, step: int, stack: Stack, is_open: bool, is_dcp: bool) -> None:
-        """`is_open` says that the rank has opened the file, and has written nothing yet."""
-        is_new = self._lines.setdefault(stack, step) == step
+    def saving(self, rank: int, saving: Saving) -> None:
+        step, stack = saving.step, saving.stack
+        is_new = self._lines.setdefault((stack, False), step) == step
+        is_first_late = saving.is_late and self._lines.setdefault((stack, True), step) == step
         if not self.saves or self.saves[-1].step < step:
-            if len(self.saves) >= (_MOST_SAVES if is_new else FIRST_SAVES):
+            if len(self.saves) >= (_MOST_SAVES if is_new or is_first_late else FIRST_SAVES):
                 return
             self.saves.append(Save(step, stack, set(), time.time_ns()))
         save = self.saves[-1]
         save.ranks.add(rank)
         save.has_new_line |= is_new
-        save.is_distributed |= is_dcp
-        if is_open and not is_new and all(each.files_within is None for each in self.saves):
+        save.is_distributed |= saving.is_distributed
+        save.is_late |= saving.is_late
+        if saving.is_open and not is_new and all(each.files_within is None for each in self.saves):
             save.files_within = self._sandbox.snapshot()
 
     def step_began(self, rank: int, step: int) -> bool:

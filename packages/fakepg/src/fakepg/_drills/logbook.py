@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fakepg._check.trace import Array, Key, Stack
 from fakepg._model import Frame
-from fakepg._model.variation import Choice, Place
+from fakepg._model.variation import Choice, DrawKey, Place
 
 
 class Line(NamedTuple):
@@ -67,7 +67,7 @@ class Readings:
     step: int
     """Of the first."""
     bases: list[int] = field(default_factory=list)
-    """For each, a digest of the values that it came from."""
+    """For each, a digest of the values that it came from. Of a loader, each pass's samples."""
     outcomes: list[float] = field(default_factory=list)
     is_from_floats: bool = False
 
@@ -76,6 +76,15 @@ class Batch(NamedTuple):
     indices: list[Any] | None
     pickled: bytes | None
     """None if it cannot be pickled, or is too large."""
+
+
+class Draw(NamedTuple):
+    """A random tensor."""
+
+    step: int
+    shape: tuple[int, ...]
+    digest: int
+    pickled: bytes | None
 
 
 @dataclass
@@ -88,10 +97,12 @@ class Model:
     """Of the first sample's part of the first result that has one."""
     factors: dict[Frame, float] = field(default_factory=dict)
     """By line, the last single number by which it has multiplied a tensor."""
+    late_factors: set[Frame] = field(default_factory=set)
+    """The lines of those that have scaled a loss or a gradient."""
     backward_at: Stack = ()
     batch_norm_at: Stack | None = None
     has_drawn: bool = False
-    """Whether random numbers were drawn after that operator."""
+    """Whether random numbers were drawn after that operator, other than a `Draw`'s."""
     has_gathered: bool = False
     """Whether floats were gathered from other ranks, between that operator and backward."""
 
@@ -108,6 +119,7 @@ class Logbook:
     has_loader: bool = False
     batches: dict[Frame | None, list[Batch]] = field(default_factory=dict)
     """In a steady run, the first ones of each loader, by the line that made it."""
+    draws: dict[DrawKey, Draw] = field(default_factory=dict)
 
     readings: dict[Place, Readings] = field(default_factory=dict)
     handlers: dict[str, Frame | None] = field(default_factory=dict)

@@ -15,7 +15,7 @@ from fakepg._check.trace import Array, at_line
 from fakepg._drills.bench import Bench, Conclusion, Skipped, Trial, Undecided
 from fakepg._drills.feeds import Feeds, Shares, Unjoinable
 from fakepg._drills.logbook import Logbook, Signature
-from fakepg._model import Evidence, Finding, text, value_difference
+from fakepg._model import Evidence, Finding, Frame, text, value_difference
 from fakepg._model.values import SKETCH_LENGTH, TOTAL, Values
 from fakepg._model.variation import Variation
 
@@ -30,6 +30,7 @@ _BY_TERMS = (
     "What the job learns depends on how its samples are split. Divide the loss by a count over all "
     "ranks, and check each gather, slice and offset on the way to it."
 )
+_BY_NOISE = "Once the model has been built, add the rank to the seed."
 _BY_RATE = "The samples of a step are the same, so the learning rate should be."
 
 
@@ -61,13 +62,17 @@ class _Comparison:
             raise Skipped("on one rank, a step has another number of batches.")
 
     def _on_one_rank(self, feeds: Feeds, steps: int, swaps_sample: bool = False) -> Trial:
-        variation = Variation(is_steady=True, feeds=feeds, swaps_sample=swaps_sample)
+        variation = Variation(
+            is_steady=True, feeds=feeds.batches, draws=feeds.draws, swaps_sample=swaps_sample
+        )
         trial = self._bench.run(variation, steps=steps, keeps_values=True, world_size=1, nodes=1)
         if not (trial.values and trial.values.steps):
             raise Skipped(f"the job does not train on one rank with all samples: {trial.cause()}.")
         return trial
 
     def conclude(self) -> Conclusion:
+        if line := self._shares.shared_noise(self._one.books[0]):
+            return self._found_noise(line)
         if not (pairs := value_difference.same_start(_values(self._one), _values(self._many))):
             raise Skipped("on one rank, the model starts from other weights or has other ones.")
         self._pairs, close = pairs, max(self._many.close, self._one.close)
@@ -105,17 +110,18 @@ class _Comparison:
         """The first gradients point in different directions."""
         model = self._one.books[0].model
         is_fed = self._shares.count > 1 and _passes(self._many) == _passes(self._one)
-        mean = np.mean(self._alone, axis=0) if is_fed and not model.has_drawn else None
+        mean = np.mean(self._alone, axis=0) if is_fed and not self._has_drawn() else None
         factor, rest = sketches.fit(ours, mean) if mean is not None and mean.any() else (1, 1)
         if rest <= close < abs(factor - 1) and self._is_coupled:
             return self._found_factor(factor)
-        if model.has_drawn:
+        if self._has_drawn():
             raise Undecided("the model draws random numbers, which one rank cannot repeat.")
         if model.batch_norm_at is not None:
             where = at_line(model.batch_norm_at)
             return Conclusion(f"batch norm{where} sees each rank's own batch, as it is meant to.")
         if not self._has_same_samples():
-            raise Undecided("one rank cannot be given the same samples: no DataLoader gives them.")
+            why = "the script changes or pads them" if is_fed else "no DataLoader splits them"
+            raise Undecided(f"one rank cannot be given the same samples: {why}.")
         has_gathered = any(book.model.has_gathered for book in self._many.books.values())
         if self._is_coupled and not (has_gathered and rest > close):
             return Conclusion(
@@ -128,6 +134,11 @@ class _Comparison:
         share = sketches.length(ours - theirs) / sketches.length(theirs)
         summary = f"have other gradients than one rank with the same samples, by {share:.0%}"
         return self._found(summary, 1, self._lines(None), _BY_TERMS)
+
+    def _has_drawn(self) -> bool:
+        """Whether one rank's random numbers differ from those of the others."""
+        one = self._one.books[0]
+        return one.model.has_drawn or not self._shares.has_same_draws(one, self._feeds)
 
     def _first_findings(self) -> Sequence[Finding]:
         return (*self._bench.first.findings, *self._bench.first.ignored)
@@ -170,8 +181,8 @@ class _Comparison:
         one, all_ = (
             value_difference.first_steps(_values(t), count) for t in (self._one, self._many)
         )
-        models = (book.model for book in self._one.books.values())
-        is_plain = not any(each.has_drawn or each.batch_norm_at is not None for each in models)
+        book = self._one.books[0]
+        is_plain = not (book.draws or book.model.has_drawn) and book.model.batch_norm_at is None
         difference = value_difference.compare(one, all_)
         if difference.step and is_plain and not self._is_enlarged and not self._is_coupled:
             summary = "train otherwise than one rank with the same samples"
@@ -181,6 +192,12 @@ class _Comparison:
             return self._found(summary, difference.step, [*rows, *self._lines(None)], _BY_TERMS)
         steps = text.counted(max(difference.step - 1, 1) if difference.step else count, "step")
         return Conclusion(f"one rank with the samples of all has the same gradients, in {steps}.")
+
+    def _found_noise(self, line: Frame) -> Conclusion:
+        seed, stack = self._bench.control.books[0].seeds.get("torch", ("", ()))
+        rows = [Evidence("the same seed", seed, stack), Evidence("drawn at", stack=(line,))]
+        summary = "draw the same noise for different samples, and one rank would not"
+        return self._found(summary, 1, rows, _BY_NOISE, shows_loss=False)
 
     def _found_factor(self, factor: float) -> Conclusion:
         summary = f"have {factor:.3g} times the gradients of one rank with the same samples"
@@ -195,6 +212,8 @@ class _Comparison:
                 is_other = not math.isclose(ratio, 1, rel_tol=1e-3)
                 if is_other and (factor is None or math.isclose(ratio, factor, rel_tol=0.05)):
                     rows[line] = Evidence("scaled at", f"{ratio:.3g} times as on one rank", (line,))
+        if factor and not rows:  # A line may lack the factor that it needs.
+            rows = {each: Evidence("scaled at", stack=(each,)) for each in one.late_factors}
         lines = sorted(rows, key=lambda line: (line.file, line.line))
         return [*(rows[e] for e in lines[:3]), Evidence("backward at", stack=one.backward_at)]
 
@@ -205,9 +224,10 @@ class _Comparison:
         rows: Sequence[Evidence],
         advice: str,
         factor: float | None = None,
+        shows_loss: bool = True,
     ) -> Conclusion:
         ours, theirs = (_values(each).steps[step - 1].loss for each in (self._many, self._one))
-        if ours is not None and theirs is not None:
+        if shows_loss and ours is not None and theirs is not None:
             rows = [*rows, Evidence("loss", f"{ours:.6g}, and on one rank {theirs:.6g}")]
         finding = Finding(
             kind="size-dependent",

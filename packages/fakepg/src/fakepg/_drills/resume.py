@@ -45,6 +45,8 @@ def drill(bench: Bench) -> Conclusion:
 
     findings = [*judge(bench, resumed, save.step, save.stack)]
     notes = [f"resumed after step {save.step}, for {text.counted(resumed.steps, 'step')}"]
+    if not findings and not save.is_late and not bench.config.resume_args:
+        findings += _in_a_later_epoch(bench, save, saves, notes)
     if not any(each.severity == "error" for each in findings):
         findings += _at_another_size(bench, resumed, save, last.files, notes)
     if resumed.ending == "finished":
@@ -135,6 +137,18 @@ def _finding(loss: Loss, when: str, lines: Sequence[Evidence]) -> Finding:
         evidence=(*lines, *loss.evidence),
         advice=loss.advice,
     )
+
+
+def _in_a_later_epoch(
+    bench: Bench, first: Save, saves: Sequence[Save], notes: list[str]
+) -> Iterator[Finding]:
+    """An epoch that is not restored is right by chance in the first."""
+    for last in [each for each in saves if each.is_late and each.stack == first.stack][:1]:
+        assert last.files is not None
+        resumed = start_again(bench, last.files, last.step)
+        if save := _loaded(bench.control, resumed, [e for e in saves if e.step <= last.step]):
+            notes.append(f"also after step {save.step}, in a later epoch")
+            yield from judge(bench, resumed, save.step, save.stack)
 
 
 def _at_another_size(

@@ -8,6 +8,8 @@ from fakepg._model.op import Frame
 
 Kind = Literal["number", "count", "test", "clock", "loader", "memory", "signal"]
 Side = Literal["high", "low", "nan", "true", "false"]
+DrawKey = tuple[Frame | None, int]
+"""A line that draws a random tensor, and how often it has done so."""
 
 
 class Place(NamedTuple):
@@ -67,5 +69,7 @@ class Variation:
     """Whether dropout and clipping are off, so that jobs of two sizes can be compared."""
     feeds: Mapping[Frame | None, Feed] = field(default_factory=dict)
     """By the line that makes the loader."""
+    draws: Mapping[DrawKey, bytes] = field(default_factory=dict)
+    """Pickled tensors. Each takes the place of a random one of its shape."""
     swaps_sample: bool = False
     """Whether the last sample of the model's first input is replaced by a copy of the first."""

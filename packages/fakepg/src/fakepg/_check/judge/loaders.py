@@ -19,6 +19,10 @@ _BY_RANK = (
     "One pass then trains on a sample several times, and an epoch is that much longer. Give each "
     "rank its own part of the data, by its rank in the whole job."
 )
+_BY_ORDER = (
+    "The ranks have these samples under different indices, so the sampler does not split them. "
+    "Build the data set in the same order on every rank: seed its shuffle, and sort its files."
+)
 
 
 def of_training(trace: RankTrace) -> list[LoaderPass]:
@@ -81,12 +85,17 @@ def _across(traces: Traces, copies: Sequence[tuple[int, ...]]) -> Iterator[Findi
         ):
             if is_early and ours[:1] == theirs[:1]:
                 in_step.add((line, one, other))
-        found = repeats.among(streams, all(each.is_whole for each in sources.values()))
+        are_whole, advice = all(each.is_whole for each in sources.values()), _BY_RANK
+        found = repeats.among(streams, are_whole)
+        if not found and all(each.is_shuffled for each in sources.values()):
+            # A shuffle would put a data set's own duplicates on one rank as often as on two.
+            found = repeats.among([_batches(each, False) for each in sources.values()], are_whole)
+            advice = _BY_ORDER
         if found := [e for e in found if (line, ranks[e.one], ranks[e.other]) not in in_step]:
             one, other = ranks[found[0].one], ranks[found[0].other]
             who = f"ranks {one} and {other} average their gradients, and trained on"
             all_ranks = sorted({ranks[at] for each in found for at in (each.one, each.other)})
-            yield _finding(who, found[0], sources[one], (*all_ranks,), _BY_RANK)
+            yield _finding(who, found[0], sources[one], (*all_ranks,), advice)
 
 
 def _finding(

@@ -303,7 +303,11 @@ class Sweep:
 
     def _send(self, call: Departure) -> None:
         op, rows = call.op, list[Tensor | None]([None] * len(call.outputs))
+        function, ratio = call.function, None
         with self._doubting(call):
+            # A function may have returned the call's outputs before the call completed.
+            if function and function.given and not function.is_torchs:
+                ratio = functions.ratio(function, self._adjoints, self._close)
             rows = [*map(self._adjoints.take, call.outputs)]
         passed = 0
         for view in call.outputs:
@@ -311,8 +315,9 @@ class Sweep:
         if any(row is not None for row in rows):
             if op.kind == "recv" and op.peer is None:
                 self._doubts["the true gradient cannot follow a receive from any source"] = None
-            if call.function and not call.function.reenters:  # It may have returned before this.
-                passed |= self._bit(functions.boundary(call.function))
+            if function and not function.reenters:
+                boundary = functions.boundary(function)
+                passed |= self._bit(replace(boundary, is_reached_right=ratio is not None))
             elif call.is_activation:
                 passed |= self._bit(Boundary(f'{op.kind} on "{op.group}"', op.stack, True))
         for source in sources_of(op):

@@ -13,13 +13,18 @@ from fakepg._backend import sites
 from fakepg._check.trace import RankTrace
 from fakepg._compat import training
 from fakepg._compat.patching import Patch, around
+from fakepg._drills.keeper import Saving
 from fakepg._drills.logbook import Logbook
+from fakepg._drills.rank.loaders import Loaders
 from fakepg._model.variation import Variation
 from fakepg._observe.events import Load, Subscriber
 
 
 class Checkpoints(Subscriber):
-    def __init__(self, variation: Variation, book: Logbook, trace: RankTrace) -> None:
+    def __init__(
+        self, variation: Variation, book: Logbook, trace: RankTrace, loaders: Loaders
+    ) -> None:
+        self._loaders = loaders
         self._is_control, self._book, self._trace = variation.is_control, book, trace
         self._ask_keeper: Callable[..., Any] | None = None
         self._futures: list[Any] = []
@@ -72,7 +77,8 @@ class Checkpoints(Subscriber):
         if step and threading.current_thread() is threading.main_thread():
             self._book.save_steps.setdefault(step, stack := sites.current().stack)
             if self._ask_keeper:
-                self._ask_keeper("saving", step, stack, is_open, is_distributed)
+                is_late = self._loaders.epoch > 1
+                self._ask_keeper("saving", Saving(step, stack, is_open, is_distributed, is_late))
 
     def loaded(self, load: Load) -> None:
         if not self._book.steps:

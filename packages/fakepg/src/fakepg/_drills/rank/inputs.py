@@ -14,6 +14,7 @@ from fakepg._compat import dispatcher, internals, training
 from fakepg._compat.patching import Patch, giving
 from fakepg._drills.logbook import Logbook, Signature
 from fakepg._drills.rank.choices import Choices
+from fakepg._drills.rank.noise import Noise
 from fakepg._model.op import KINDS
 from fakepg._model.variation import Variation
 from fakepg._observe import reading
@@ -41,12 +42,17 @@ _OUT_OF_MEMORY = "CUDA out of memory. Tried to allocate 2.00 GiB."
 
 class Inputs(Subscriber):
     def __init__(
-        self, variation: Variation, book: Logbook, choices: Choices, observer: Observer
+        self,
+        variation: Variation,
+        book: Logbook,
+        choices: Choices,
+        noise: Noise,
+        observer: Observer,
     ) -> None:
         self.signature = Signature()
         """Of the inputs since the last step."""
         self._variation, self._book, self._model = variation, book, book.model
-        self._choices, self._observer = choices, observer
+        self._choices, self._noise, self._observer = choices, noise, observer
         self._entrance: tuple[str, torch.Size] | None = None
         self._generators: dict[str, int] = {}
         self._is_hooked = False
@@ -64,6 +70,8 @@ class Inputs(Subscriber):
         if name in _POWERS and self._variation.is_steady and self._is_in_first_step():
             with self._observer.guarded(), dispatcher.no_function_modes():
                 self._note_factor(name, args)
+        if self._noise.is_watched(name):
+            return self._draw(lambda: function(*args, **kwargs))
         if name not in _LAYERS:
             return function(*args, **kwargs)
         is_entrance = False
@@ -76,6 +84,14 @@ class Inputs(Subscriber):
         if self._variation.is_steady and self._is_in_first_step():
             with self._observer.guarded(), dispatcher.no_function_modes():
                 self._note_layer(name, result)
+        return result
+
+    def _draw(self, call: Callable[[], Any]) -> Any:
+        is_followed = self._is_in_first_step() and self._generators == generator_states()
+        result = call()
+        with self._observer.guarded(), dispatcher.no_function_modes():
+            self._generators = generator_states() if is_followed else self._generators
+            return self._noise.drawn(result)
         return result
 
     def _is_in_first_step(self) -> bool:
@@ -133,6 +149,8 @@ class Inputs(Subscriber):
                 number = reading.numbers(number)[0].item() if reading.is_readable(number) else None
             if isinstance(number, int | float) and number:
                 self._model.factors[stack[0]] = float(number) ** _POWERS[name]
+                if self._book.passes or all(not torch.is_tensor(e) or not e.dim() for e in args):
+                    self._model.late_factors.add(stack[0])
                 return
 
     def call_started(self, call: Call) -> None:

@@ -16,6 +16,7 @@ from fakepg._drills.rank.checkpoints import Checkpoints
 from fakepg._drills.rank.choices import Choices
 from fakepg._drills.rank.inputs import Inputs
 from fakepg._drills.rank.loaders import Loaders
+from fakepg._drills.rank.noise import Noise
 from fakepg._drills.rank.reads import Reads
 from fakepg._drills.rank.states import States
 from fakepg._drills.rank.upsets import Upsets
@@ -31,8 +32,9 @@ class DrilledInspector(Inspector):
         self._choices = choices = Choices(variation, book)
         self._loaders = Loaders(variation, book, choices)
         self._reads = Reads(variation, book, choices, self._observer)
-        self._inputs = Inputs(variation, book, choices, self._observer)
-        self._checkpoints = Checkpoints(variation, book, self._trace)
+        self._noise = Noise(variation, book)
+        self._inputs = Inputs(variation, book, choices, self._noise, self._observer)
+        self._checkpoints = Checkpoints(variation, book, self._trace, self._loaders)
         self._upsets = Upsets(variation, book, choices)
         watchers = (self._inputs, self._loaders, self._checkpoints)
         self._states = States(variation, book, self._sampler, *watchers)
@@ -45,7 +47,7 @@ class DrilledInspector(Inspector):
         super().start()
         watchers = (self._loaders, self._inputs, self._checkpoints, self._upsets)
         with self._observer.guarded():
-            self._observer.subscribers += [self._states, *watchers]
+            self._observer.subscribers += [self._states, self._noise, *watchers]
             apply([patch for each in watchers for patch in each.patches()], self._stack)
             self._observer.after_step = self._upsets.deliver
             # It is never left, since the script may end inside a mode of its own.

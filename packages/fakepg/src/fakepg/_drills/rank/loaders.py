@@ -16,6 +16,7 @@ from fakepg._drills.logbook import Batch, Logbook, Readings
 from fakepg._drills.rank.choices import Choices
 from fakepg._model import Frame
 from fakepg._model.variation import Place, Variation
+from fakepg._observe import reading
 from fakepg._observe.events import Subscriber
 
 _MOST_BATCHES = 128
@@ -28,7 +29,7 @@ class _Pass:
         self.place = place
         """Only if nothing says how many batches there are."""
         self.drawn = collections.deque[Any]()
-        self.count = 0
+        self.count = self.samples = 0
 
 
 class Loaders(Subscriber):
@@ -40,6 +41,13 @@ class Loaders(Subscriber):
         self._passes = weakref.WeakKeyDictionary[Any, _Pass]()
         self._feeds = {at: collections.deque(each.items) for at, each in variation.feeds.items()}
         self._depth = 0
+        self._epochs = collections.Counter[Frame | None]()
+        self._latest: Frame | None = None
+        self.epoch = 0
+        """How many passes the loader that feeds the backward passes has begun."""
+
+    def backward_started(self, given: training.Pass) -> None:
+        self.epoch = self._epochs[self._latest]
 
     @property
     def is_loading(self) -> bool:
@@ -65,6 +73,7 @@ class Loaders(Subscriber):
         made_at, dataset = self._made_at.get(loader), loader.dataset
         is_stream = bool(users_iter(dataset)) and not isinstance(dataset, Sized)
         place = Place("loader", made_at) if is_stream else None
+        self._epochs[made_at] += 1
         self._passes[iterator] = _Pass(made_at, place, len(self._book.steps))
 
     @contextlib.contextmanager
@@ -102,10 +111,11 @@ class Loaders(Subscriber):
             self._ended(source)
             raise
         source.count += 1
+        source.samples += _rows_of(batch) if source.place and self._variation.is_control else 0
         drawn = source.drawn.popleft() if source.drawn else None
         # An iterable data set's sampler gives a None for each sample.
         self.indices = drawn if isinstance(drawn, list) and None not in drawn[:1] else None
-        self._book.has_loader = True
+        self._book.has_loader, self._latest = True, source.made_at
         if self._variation.is_steady and self._fed(source, are_indices=True) is None:
             self._note(source, Batch(self.indices, _pickled(batch)))
         if feed := self._fed(source, are_indices=False):
@@ -118,8 +128,14 @@ class Loaders(Subscriber):
 
     def _ended(self, source: _Pass) -> None:
         if self._variation.is_control and source.place and source.count > 1:
-            readings = Readings(source.step, outcomes=[source.count])
-            self._book.readings.setdefault(source.place, readings)
+            readings = self._book.readings.setdefault(source.place, Readings(source.step))
+            readings.outcomes.append(source.count)
+            readings.bases.append(source.samples)
+
+
+def _rows_of(batch: Any) -> int:
+    with dispatcher.no_function_modes():
+        return next((len(each) for each in reading.tensors_in(batch) if each.dim()), 0)
 
 
 def _pickled(batch: Any) -> bytes | None:

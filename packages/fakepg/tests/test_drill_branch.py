@@ -117,6 +117,15 @@ HARMLESS = {
                 sys.exit(1)
             update(optimizer, loss)
     """,
+    "an error, and a clean-up that waits for the others": """
+        try:
+            for step in range(4):
+                assert (loss := loss_of(model, step)).isfinite()
+                update(optimizer, loss)
+        finally:
+            dist.barrier()
+            dist.destroy_process_group()
+    """,
     "padding to the largest size": """
         for step in range(4):
             update(optimizer, loss_of(model, step))

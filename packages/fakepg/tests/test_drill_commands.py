@@ -118,7 +118,7 @@ def test_exec_drills_the_script_of_a_shell_script(cli, tmp_path):
 
 @slow
 def test_exec_drills_a_script_that_starts_its_own_ranks(cli, tmp_path):
-    start = 'os.environ.update(RANK=str(index), LOCAL_RANK=str(index), WORLD_SIZE="2")\n'
+    start = 'import os; os.environ.update(RANK=str(index), LOCAL_RANK=str(index), WORLD_SIZE="2")\n'
     script = (
         "import os, torch.multiprocessing as mp\n"
         f"def main(index):\n{textwrap.indent(start + FORGETS, '    ')}\n"

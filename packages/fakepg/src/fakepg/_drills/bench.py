@@ -61,7 +61,7 @@ class Trial:
         if not (failure := self.report.failure):
             return "it took too long" if self.ending == "timed out" else "it took no step"
         where = f", at {failure.source}" if failure.source else ""
-        return text.plain(failure.summary, 300) + where
+        return text.plain(summary_of(failure), 300) + where
 
 
 Launch = Callable[[Config, Sequence[str]], Trial]
@@ -107,6 +107,14 @@ class Bench:
         """Of the kinds that the unchanged job does not have."""
         known = _kinds(self.first, self.control.report)
         return [each for each in trial.report.findings if each.kind not in known]
+
+
+def summary_of(failure: Finding) -> str:
+    """With an exception's message."""
+    if failure.kind != "exception":
+        return failure.summary
+    message = failure.evidence[0].about.partition(": ")[2].partition("\n")[0]
+    return f"{failure.summary} ({text.plain(message)})" if message else failure.summary
 
 
 def _kinds(*reports: Report) -> set[str]:

@@ -99,7 +99,7 @@ class _Search:
         trial = splits.run(self._bench, choices)
         applied = [*dict.fromkeys(each for book in trial.books.values() for each in book.applied)]
         consequence = splits.consequence(self._bench.control, trial)
-        if trial.ending == "raised" and applied:
+        if splits.has_failed(trial) and applied:
             self.explore([each for each in choices if each != applied[-1]])
         elif (consequence or trial.ending != "finished") and len(choices) > 1:
             self.explore(choices[: len(choices) // 2])

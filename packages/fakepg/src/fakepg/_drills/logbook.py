@@ -128,6 +128,8 @@ class Logbook:
     """Those that were reached, with the latest last."""
     is_in_handler: bool = False
     """Whether a signal's handler has not returned."""
+    is_failing: bool = False
+    """Whether its main thread has an error in hand, as in a `finally` on its way out."""
     lines: list[Line] = field(default_factory=list)
 
     save_steps: dict[int, Stack] = field(default_factory=dict)

@@ -21,6 +21,7 @@ from fakepg._model.variation import Variation
 
 _STEPS = 3
 _MOST_COPIES = 8
+_CERTAIN = 0.01
 _INDEPENDENT = 1e-4
 _BY_FACTOR = (
     "A learning rate or a clipping threshold that suits one size does not suit another. DDP and "
@@ -82,6 +83,9 @@ class _Comparison:
         factor, rest = sketches.fit(ours, theirs)
         if rest > close:
             return self._turned(ours, theirs, close)
+        # In 16 bits, the first gradients of other samples may point in one direction.
+        if close > _CERTAIN and not (self._shares.count > 1 or self._has_same_samples()):
+            raise Undecided("one rank cannot be given the same samples: no DataLoader splits them.")
         if abs(factor - 1) > close:
             if self._is_enlarged and _is_near(ours, np.mean(self._alone, axis=0), close):
                 return Conclusion("each rank trains as one would alone. The loss is a sum.")

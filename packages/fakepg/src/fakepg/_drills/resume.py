@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fakepg._check.trace import Stack
 from fakepg._drills import restoring
-from fakepg._drills.bench import Bench, Conclusion, Skipped, Trial, Undecided
+from fakepg._drills.bench import Bench, Conclusion, Skipped, Trial, Undecided, summary_of
 from fakepg._drills.keeper import DETAILED_STEPS, Save
 from fakepg._drills.restoring import Loss
 from fakepg._model import Evidence, Finding, describe_ranks, text
@@ -103,7 +103,7 @@ def judge(bench: Bench, resumed: Trial, after: int, saved_at: Stack) -> Iterator
         yield Finding(
             kind="lost-state",
             summary=f"the job cannot resume from what it saved after step {after}: "
-            f"{text.plain(failure.summary, 300)}",
+            f"{summary_of(failure)}",
             step=after + 1,
             ranks=failure.ranks,
             evidence=(*(e for e in failure.evidence if e.stack), *lines),

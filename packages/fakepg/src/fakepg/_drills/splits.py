@@ -17,12 +17,20 @@ def run(bench: Bench, choices: Sequence[Choice], **settings: object) -> Trial:
 
 def consequence(control: Trial, trial: Trial) -> str | None:
     """What has gone wrong. To end the whole job with an error is fine."""
+    if has_failed(trial):
+        return None
     if trial.ending == "hung":
         assert trial.report.failure
         return f"the job hangs: {trial.report.failure.summary}"
     if trial.ending == "finished" and (names := _drifted(control, trial)):
         return f"the replicas of {text.names(names, 4)} end with different weights"
     return None
+
+
+def has_failed(trial: Trial) -> bool:
+    """Whether a rank has raised. It may still wait in its clean-up, until NCCL's timeout."""
+    is_failing = trial.ending == "hung" and any(each.is_failing for each in trial.books.values())
+    return is_failing or trial.ending == "raised"
 
 
 def is_of_sizes(trial: Trial) -> bool:

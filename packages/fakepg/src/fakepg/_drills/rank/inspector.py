@@ -1,6 +1,7 @@
 """Adds a drill's watchers to a rank's inspector."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from fakepg._backend.listeners import Call
 from fakepg._check.rank.inspector import Inspector
-from fakepg._compat import training
+from fakepg._compat import cpython, training
 from fakepg._compat.patching import Patch, apply
 from fakepg._drills.logbook import Logbook
 from fakepg._drills.rank.checkpoints import Checkpoints
@@ -92,7 +93,8 @@ class DrilledInspector(Inspector):
         book, trace = self._book, self._trace
         book.last, book.is_cut_short, book.dtypes = trace.last, trace.is_cut_short, trace.dtypes
         book.read_files, book.written_files = trace.read_files, trace.written_files
-        book.seeds = trace.seeds
+        book.seeds, error = trace.seeds, cpython.handled_by(threading.main_thread())
+        book.is_failing = bool(error.code if isinstance(error, SystemExit) else error is not None)
         self._checkpoints.note_start()
         return book
 

@@ -229,7 +229,7 @@ def test_a_dry_run_resumes_from_a_real_checkpoint_and_leaves_it(folder, name):
 @pytest.mark.parametrize(
     ("name", "warnings"),
     [
-        ("trainer-ddp", []),
+        ("trainer-ddp", ["middle of its save"]),  # It would resume from the half-written folder.
         ("accelerate-fsdp2", ["other data"]),
         ("lightning-ddp", ["other data"]),  # Lightning starts an interrupted epoch's loader again.
         ("deepspeed-2", []),

@@ -61,6 +61,23 @@ def test_a_data_set_that_each_rank_has_in_another_order():
     assert "different indices" in only_finding(job, "same-data").advice
 
 
+@slow
+@pytest.mark.parametrize("scales_the_norm", [False, True])
+def test_a_clip_before_the_gradients_are_unscaled(scales_the_norm):
+    def job(is_broken):
+        model, scaler = DistributedDataParallel(linear()), torch.amp.GradScaler()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(3):
+            scaler.scale(model(batch(step)).square().mean()).backward()
+            if not (is_broken or scales_the_norm):
+                scaler.unscale_(optimizer)
+            norm = scaler.get_scale() if scales_the_norm and not is_broken else 1
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1 * norm)  # here
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+
+    assert only_warning(job, "wrong-gradient").factor < 1e-4
+
+
 # non-finite
 
 

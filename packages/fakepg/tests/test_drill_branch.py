@@ -58,6 +58,13 @@ DECISIONS = {
                 loss = loss + expert(x[chosen]).square().mean()
             update(optimizer, loss)
     """,
+    "a call for each class of the batch": """
+        for step in range(6):
+            update(optimizer, loss_of(model, step))
+            labels = torch.cat([Y[rank + step :: 7], torch.arange(3)]).cuda()
+            for each in labels.unique().tolist() if broken else range(3):  # here
+                dist.all_reduce((labels == each).sum())
+    """,
     "the clock": """
         started = time.time()
         for step in range(6):

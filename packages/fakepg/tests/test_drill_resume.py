@@ -16,6 +16,7 @@ scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [7])
 scaler = torch.amp.GradScaler(init_scale=4, growth_interval=2)
 parts = dict(model=model, average=average, optimizer=optimizer, scheduler=scheduler, scaler=scaler)
 state, batches = saved(), loader(4)
+state and state.update(average={name: each.cuda() for name, each in state["average"].items()})
 torch.manual_seed(rank)
 for name in [*filter(state.get, parts.keys() - lost)]:
     parts[name].load_state_dict(state[name])

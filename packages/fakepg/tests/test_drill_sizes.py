@@ -79,12 +79,12 @@ def test_gathered_negatives_whose_labels_have_no_offset():
         from torch.distributed.nn import all_gather
 
         def contrast(x):
-            scores = (z := model(x)) @ torch.cat(all_gather(z * 2)).T
+            scores = (z := model(x)) @ torch.cat(all_gather(z * 2)).T  # here
             offset = 0 if broken else len(x) * rank
             return F.cross_entropy(scores, torch.arange(len(x)).cuda() + offset)
     """
-    backward = training("contrast(x)").replace("loss.backward()", "loss.backward()  # here")
-    assert "other gradients" in only_finding("one-rank", PLAIN, job, backward).summary
+    found = only_finding("one-rank", PLAIN, job, training("contrast(x)"))
+    assert ("other gradients" in found.summary, "all_gather" in found.source.code) == (True, True)
 
 
 @slow

@@ -92,7 +92,7 @@ def _judge(config: Config, layout: Layout, ask: Ask) -> Report:
     found += [*verdict.findings, *batches.judge(layout, models), *saves.judge(layout)]
     without_gradient = {name for name, why in verdict.reasons.items() if why in (TOO_SMALL, ZERO)}
     found += [*verdict.warnings, *updates.judge(layout, without_gradient), *shards.judge(layout)]
-    found += [*loaders.same_order(traces), *strays.judge(traces)]
+    found += [*loaders.same_order(traces), *strays.judge(traces), *clips.before_unscaling(layout)]
     found.sort(key=lambda each: each.severity != "error")
 
     notes += gradients.reasons_in(verdict)

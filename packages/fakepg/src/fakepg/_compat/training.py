@@ -159,6 +159,12 @@ def loss_scale(scaler: Any) -> Tensor | None:
     return scaler._scale if scaler.is_enabled() else None
 
 
+def is_still_scaled(scaler: Any, optimizer: object) -> bool:
+    """Whether nothing has called `unscale_` for this optimizer's gradients."""
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is None or state["stage"].name == "READY"
+
+
 def leaf_of(node: Any) -> Tensor | None:
     """The tensor into whose gradient a node of autograd's graph accumulates."""
     return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]

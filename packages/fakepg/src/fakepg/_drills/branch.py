@@ -71,7 +71,7 @@ def _choices(place: Place, books: Mapping[int, Logbook]) -> list[Choice]:
     sides: Sequence[Side] = ("high", "low") if is_exact else ("high", "low", "nan")
     if place.kind == "test":
         sides = [*dict.fromkeys("false" if each else "true" for each in ours.outcomes)]
-    elif is_exact and place.kind == "number":
+    elif is_exact and place.kind != "count":
         sides = ["low"]
     return [Choice(place, alike, side) for side in sides]
 
@@ -113,7 +113,7 @@ class _Search:
 
     def _judge(self, choice: Choice, trial: Trial, consequence: str) -> None:
         place, control = choice.place, self._bench.control
-        if place.kind in ("number", "count", "test"):
+        if place.kind in ("number", "count", "test", "set"):
             # Other tensors' shapes, and the sizes that peers were told, would have changed with it.
             is_exact = not control.books[choice.ranks[0]].readings[place].is_from_floats
             if splits.is_of_sizes(trial) or (is_exact and splits.is_between_two(trial)):
@@ -137,6 +137,7 @@ def _cause(choice: Choice) -> str:
         "loader": f"the data of {who} ends one batch early",
         "memory": f"{who} runs out of memory",
         "test": f"a test of a rank's own values is {choice.side} on {who} alone",
+        "set": f"{who} finds one value fewer among its own",
         "count": f"a count of a rank's own is {'0' if choice.side == 'low' else 'other'} on {who}",
     }
     return causes.get(kind) or f"a value of a rank's own {_NUMBERS[choice.side]} on {who}"

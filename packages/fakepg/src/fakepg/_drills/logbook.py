@@ -1,5 +1,6 @@
 """What a rank tells the drills, as plain data."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,7 +53,7 @@ class StepState:
     generators: dict[str, int] = field(default_factory=dict)
     largest: set[int] = field(default_factory=set)
     """Digests of the few largest parameters."""
-    copies: set[int] | None = None
+    copies: Counter[int] | None = None
     """Digests of the other tensors that are close to those, if they were looked for."""
     weights: dict[Key, Summary] = field(default_factory=dict)
     gradients: dict[Key, Summary] = field(default_factory=dict)
@@ -103,8 +104,8 @@ class Model:
     batch_norm_at: Stack | None = None
     has_drawn: bool = False
     """Whether random numbers were drawn after that operator, other than a `Draw`'s."""
-    has_gathered: bool = False
-    """Whether floats were gathered from other ranks, between that operator and backward."""
+    gathered_at: Stack | None = None
+    """Where floats were first gathered from other ranks, between that operator and backward."""
 
 
 @dataclass

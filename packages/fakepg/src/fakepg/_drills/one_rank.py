@@ -126,8 +126,9 @@ class _Comparison:
         if not self._has_same_samples():
             why = "the script changes or pads them" if is_fed else "no DataLoader splits them"
             raise Undecided(f"one rank cannot be given the same samples: {why}.")
-        has_gathered = any(book.model.has_gathered for book in self._many.books.values())
-        if self._is_coupled and not (has_gathered and rest > close):
+        gathers = [book.model.gathered_at for book in self._many.books.values()]
+        gathered_at = next((each for each in gathers if each is not None), None)
+        if self._is_coupled and (gathered_at is None or rest <= close):
             return Conclusion(
                 "the loss relates the samples of each rank's own batch, as local negatives do."
             )
@@ -137,7 +138,8 @@ class _Comparison:
             return Conclusion("the gradients differ, as `uneven-weights` says.")
         share = sketches.length(ours - theirs) / sketches.length(theirs)
         summary = f"have other gradients than one rank with the same samples, by {share:.0%}"
-        return self._found(summary, 1, self._lines(None), _BY_TERMS)
+        rows = [Evidence("gathered at", stack=gathered_at or ()), *self._lines(None)]
+        return self._found(summary, 1, rows, _BY_TERMS)
 
     def _has_drawn(self) -> bool:
         """Whether one rank's random numbers differ from those of the others."""

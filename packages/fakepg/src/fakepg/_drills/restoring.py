@@ -116,7 +116,7 @@ def losses(control: Trial, resumed: Trial, after: int) -> list[Loss]:
     if weights := _weights(pairs, after + 1):
         return [weights]
     errors = [_state(pairs, after + 1), *_rates(control, resumed, after)]
-    errors.append(_average(control, pairs, after))
+    errors.append(_average(control, resumed, after))
     error = next(filter(None, errors), None)
     warning = _scale(pairs, after + 1)
     for index in range(resumed.steps):
@@ -162,16 +162,20 @@ def _rates(control: Trial, resumed: Trial, after: int) -> Iterator[Loss]:
             yield Loss("another learning rate", after + index + 1, ranks, _RATE, evidence=(*rows,))
 
 
-def _average(control: Trial, pairs: Sequence[_Pair], after: int) -> Loss | None:
-    """An average is close to the weights, was never equal to them, and changes in each step."""
-    lost = {}
-    for rank, ours, theirs in pairs:
-        steps = control.books[rank].steps
-        following = steps[after + 1].copies if after + 1 < len(steps) else None
+def _average(control: Trial, resumed: Trial, after: int) -> Loss | None:
+    """An average is close to the weights, was never equal to them, and changes in each step.
+
+    The checkpoint that a script has loaded may still hold its values, and never changes.
+    """
+    lost, later = {}, {each.rank: each for each in _pairs(control, resumed, after, 1)}
+    for rank, ours, theirs in _pairs(control, resumed, after, 0):
+        following = later[rank].ours.copies if rank in later else None
         if ours.copies and following and theirs.copies is not None:
-            weights = set().union(*(each.largest for each in steps))
-            is_moving = bool(following - ours.copies - weights)
-            lost[rank] = is_moving and ours.copies - following - weights - theirs.copies
+            weights = set().union(*(each.largest for each in control.books[rank].steps))
+            is_moving = bool(following.keys() - ours.copies.keys() - weights)
+            restored = theirs.copies - (later[rank].theirs.copies or collections.Counter())
+            averages = ours.copies.keys() - following.keys() - weights
+            lost[rank] = is_moving and averages - restored.keys()
     ranks = _ranks(lost)
     return Loss("another average of the weights", after + 1, ranks, _AVERAGE) if ranks else None
 

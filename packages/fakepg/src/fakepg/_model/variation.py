@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from fakepg._model.op import Frame
 
-Kind = Literal["number", "count", "test", "clock", "loader", "memory", "signal"]
+Kind = Literal["number", "count", "test", "set", "clock", "loader", "memory", "signal"]
 Side = Literal["high", "low", "nan", "true", "false"]
 DrawKey = tuple[Frame | None, int]
 """A line that draws a random tensor, and how often it has done so."""
@@ -16,7 +16,7 @@ class Place(NamedTuple):
     """Where a rank learns something that the other ranks need not share.
 
     The host reads a "number" or a "count" from a tensor. A "test" is an operator that gives one
-    truth value.
+    truth value, and a "set" one whose values decide how many results it has.
     """
 
     kind: Kind

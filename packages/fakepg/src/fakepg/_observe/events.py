@@ -108,6 +108,9 @@ class Subscriber:
     def unscaled(self, scale: float) -> None:
         """A `GradScaler` is about to step an optimizer, whose loss it multiplied by this."""
 
+    def left_scaled(self, scale: float) -> None:
+        """Comes just before that, if the script has not called `unscale_` itself."""
+
     def backward_replayed(self) -> None:
         """A CUDA graph runs the kernels of a backward pass."""
 

@@ -194,6 +194,8 @@ class Observer:
         with self.guarded():
             if self._has_values and (scale := training.loss_scale(scaler)) is not None:
                 factor = float(reading.numbers(scale)[0])
+                if training.is_still_scaled(scaler, args[0] if args else kwargs["optimizer"]):
+                    self._tell(lambda each: each.left_scaled(factor))
                 self._tell(lambda each: each.unscaled(factor))
         count = self._updates
         result = real(scaler, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""wrong-gradient, where a clip or an unscale has different factors on the shards of one model."""
+"""wrong-gradient, where a clip or an unscale differs between shards, or they come out of order."""
 
 import math
 from collections.abc import Iterator
@@ -14,6 +14,24 @@ def judge(layout: Layout) -> list[Finding]:
     """The first such, since all that follows it is off."""
     found = [each for each in _matched(layout) if _differ(each)]
     return [_finding(layout, min(found, key=_update))] if found else []
+
+
+def before_unscaling(layout: Layout) -> list[Finding]:
+    found = {rank: trace.early_clip for rank, trace in layout.traces.items() if trace.early_clip}
+    return [
+        Finding(
+            kind="wrong-gradient",
+            severity="warning",
+            summary=f"gradients are clipped while they are still scaled by {scale:g}, so the "
+            f"optimizer gets {clip.scaling.factor:.2g} times their size ({describe_ranks([*found])})",
+            step=layout.step_of(clip.update),
+            ranks=(*found,),
+            factor=Signed(clip.scaling.factor),
+            evidence=(Evidence("clipped at", stack=clip.scaling.stack),),
+            advice="Call `scaler.unscale_(optimizer)` before the clip.",
+        )
+        for clip, scale in [*found.values()][:1]
+    ]
 
 
 def _matched(layout: Layout) -> Iterator[dict[int, Clip]]:

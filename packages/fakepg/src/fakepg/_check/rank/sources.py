@@ -21,6 +21,7 @@ from fakepg._observe.events import Load, Subscriber, Update
 from fakepg._observe.observer import Observer
 
 _MOST_SAVES = 8
+_LEAST_SCALE = 1024
 _SEEDS = {
     "random": ("random", "seed"),
     "numpy": ("numpy.random", "seed"),
@@ -91,6 +92,13 @@ class SourceLines(Subscriber):
                 precision = max(4 * torch.finfo(gradient.dtype).eps, 1e-3)
                 self._trace.clips.append(Clip(self._next_update(), scaling, precision, "clipped"))
         return result
+
+    def left_scaled(self, scale: float) -> None:
+        """A script may clip scaled gradients on purpose, to a norm that it has scaled too."""
+        for clip in self._trace.clips[-1:] if scale >= _LEAST_SCALE else ():
+            is_this_updates = (clip.verb, clip.update) == ("clipped", self._next_update())
+            if is_this_updates and clip.scaling.factor * scale < _LEAST_SCALE / 10:
+                self._trace.early_clip = self._trace.early_clip or (clip, scale)
 
     def unscaled(self, scale: float) -> None:
         scaling = Scaling(sites.current().stack, 1 / (scale or 1))

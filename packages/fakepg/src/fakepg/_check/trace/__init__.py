@@ -95,6 +95,8 @@ class RankTrace:
     """By the limit on steps, or by the budget."""
     dtypes: set[str] = field(default_factory=set)
     clips: list[Clip] = field(default_factory=list)
+    early_clip: tuple[Clip, float] | None = None
+    """The first of gradients that still had the loss scale in them, with that scale."""
     taped: dict[int, TapedUpdate] = field(default_factory=dict)
     """By index."""
     untaped: dict[int, tuple[int, Stack]] = field(default_factory=dict)

@@ -149,7 +149,9 @@ class Inputs(Subscriber):
                 number = reading.numbers(number)[0].item() if reading.is_readable(number) else None
             if isinstance(number, int | float) and number:
                 self._model.factors[stack[0]] = float(number) ** _POWERS[name]
-                if self._book.passes or all(not torch.is_tensor(e) or not e.dim() for e in args):
+                is_loss = any(torch.is_tensor(e) and e.requires_grad and not e.dim() for e in args)
+                is_gradient = self._book.passes and _is_large(args[0])
+                if is_loss or is_gradient:
                     self._model.late_factors.add(stack[0])
                 return
 
@@ -158,7 +160,8 @@ class Inputs(Subscriber):
             # FSDP gathers parameters, in one dimension.
             shapes = call.signature.input_shapes
             is_float = all(each.is_floating_point for each in call.signature.dtypes)
-            self._model.has_gathered |= is_float and any(len(each) > 1 for each in shapes)
+            if is_float and any(len(each) > 1 for each in shapes):
+                self._model.gathered_at = self._model.gathered_at or call.signature.site.stack
 
     def backward_started(self, given: training.Pass) -> None:
         if self.is_outer():
@@ -169,6 +172,10 @@ class Inputs(Subscriber):
 
     def update_started(self, update: Update) -> None:
         self.signature = Signature()
+
+
+def _is_large(value: object) -> bool:
+    return isinstance(value, list) or (isinstance(value, Tensor) and value.dim() > 0)
 
 
 def _without_dropout(position: int, name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -21,6 +21,7 @@ from fakepg._observe import reading
 from fakepg._observe.observer import Observer
 
 _READS = frozenset(("item", "tolist", "__float__", "__int__", "__bool__"))
+_SETS = frozenset(("unique", "nonzero"))
 _SUMS = frozenset(("sum", "count_nonzero"))
 _COPIES = frozenset(("float", "double", "long", "int", "to", "type", "cpu", "detach", "clone"))
 _RESHAPES = frozenset(("view", "reshape", "flatten", "squeeze", "contiguous", "__getitem__"))
@@ -63,6 +64,8 @@ class Reads:
         return result
 
     def _made(self, name: str, args: Sequence[Any], result: Tensor) -> Tensor:
+        if name in _SETS and args and result.dim() and _has_values(result) and _has_values(args[0]):
+            return self._found(args[0], result, place_here("set", name))
         if result.dtype is not torch.bool:
             is_kept = name in _SUMS or name in _COPIES or name in _RESHAPES
             if is_kept and args and isinstance(args[0], Tensor) and args[0] in self._masks:
@@ -80,6 +83,13 @@ class Reads:
                 self._note(place, mask, float(reading.numbers(result)[0]))
             elif (choice := self._choices.at(place)) and self._choices.take(choice):
                 return torch.full_like(result, choice.side == "true")
+        return result
+
+    def _found(self, operand: Tensor, result: Tensor, place: Place) -> Tensor:
+        if self._is_control:
+            self._note(place, self._mask_of([operand], 0)._replace(is_from_floats=False), 0)
+        elif len(result) and (choice := self._choices.at(place)) and self._choices.take(choice):
+            return result[:-1]
         return result
 
     def _mask_of(self, operands: Sequence[Tensor], size: int) -> _Mask:

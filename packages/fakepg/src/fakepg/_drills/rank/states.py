@@ -1,5 +1,6 @@
 """Notes the state of training at each step."""
 
+import collections
 import gc
 import heapq
 import zlib
@@ -76,7 +77,7 @@ class States(Subscriber):
         if self._variation.seeks_averages:
             largest = heapq.nlargest(_LARGEST, map(training.plain, tensors), Tensor.numel)
             state.largest = {*map(sketches.digest_of, largest)}
-            state.copies = {*_copies(largest)} if self._is_detailed else None
+            state.copies = collections.Counter(_copies(largest)) if self._is_detailed else None
 
     def _note(self, state: StepState, tensor: Tensor, update: Update) -> None:
         values = reading.numbers(tensor)

@@ -116,7 +116,7 @@ class _Comparison:
         is_fed = self._shares.count > 1 and _passes(self._many) == _passes(self._one)
         mean = np.mean(self._alone, axis=0) if is_fed and not self._has_drawn() else None
         factor, rest = sketches.fit(ours, mean) if mean is not None and mean.any() else (1, 1)
-        if rest <= close < abs(factor - 1) and self._is_coupled:
+        if rest <= close < abs(factor - 1):
             return self._found_factor(factor)
         if self._has_drawn():
             raise Undecided("the model draws random numbers, which one rank cannot repeat.")
@@ -162,7 +162,9 @@ class _Comparison:
         before = self._one.books[0].model.first_gradient
         now = self._on_one_rank(self._feeds, 1, swaps_sample=True).books[0].model.first_gradient
         if before is None or now is None or not before.any():
-            return True
+            raise Undecided(
+                "the gradients differ, and the model's input has no row for each sample."
+            )
         return sketches.fit(now, before)[1] > _INDEPENDENT
 
     def _later_steps(self) -> Conclusion:

@@ -23,7 +23,7 @@ def before_unscaling(layout: Layout) -> list[Finding]:
             kind="wrong-gradient",
             severity="warning",
             summary=f"gradients are clipped while they are still scaled by {scale:g}, so the "
-            f"optimizer gets {clip.scaling.factor:.2g} times their size ({describe_ranks([*found])})",
+            f"optimizer gets {clip.scaling.factor:.2g} times their size",
             step=layout.step_of(clip.update),
             ranks=(*found,),
             factor=Signed(clip.scaling.factor),

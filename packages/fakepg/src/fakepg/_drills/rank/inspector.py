@@ -15,11 +15,12 @@ from fakepg._compat.patching import Patch, apply
 from fakepg._drills.logbook import Logbook
 from fakepg._drills.rank.checkpoints import Checkpoints
 from fakepg._drills.rank.choices import Choices
-from fakepg._drills.rank.inputs import Inputs
+from fakepg._drills.rank.inputs import LAYERS, Inputs
 from fakepg._drills.rank.loaders import Loaders
 from fakepg._drills.rank.noise import Noise
 from fakepg._drills.rank.reads import Reads
 from fakepg._drills.rank.states import States
+from fakepg._drills.rank.steady import Steady
 from fakepg._drills.rank.upsets import Upsets
 from fakepg._model import Config
 from fakepg._observe.events import Stop
@@ -34,7 +35,8 @@ class DrilledInspector(Inspector):
         self._loaders = Loaders(variation, book, choices)
         self._reads = Reads(variation, book, choices, self._observer)
         self._noise = Noise(variation, book)
-        self._inputs = Inputs(variation, book, choices, self._noise, self._observer)
+        self._inputs = Inputs(variation, book, choices, self._observer)
+        self._steady = Steady(book, self._noise, self._observer) if variation.is_steady else None
         self._checkpoints = Checkpoints(variation, book, self._trace, self._loaders)
         self._upsets = Upsets(variation, book, choices)
         watchers = (self._inputs, self._loaders, self._checkpoints)
@@ -46,10 +48,13 @@ class DrilledInspector(Inspector):
         if not (self._config.checks or self._config.keeps_values):
             self._training.tape_nothing()
         super().start()
-        watchers = (self._loaders, self._inputs, self._checkpoints, self._upsets)
+        steady = [self._steady] if self._steady else []
         with self._observer.guarded():
-            self._observer.subscribers += [self._states, self._noise, *watchers]
-            apply([patch for each in watchers for patch in each.patches()], self._stack)
+            # The states take the step's inputs before those start again.
+            self._observer.subscribers += [self._states, self._inputs, self._noise]
+            for each in (self._loaders, self._checkpoints, self._upsets, *steady):
+                self._observer.subscribers.append(each)
+                apply(each.patches(), self._stack)
             self._observer.after_step = self._upsets.deliver
             # It is never left, since the script may end inside a mode of its own.
             _Functions(self._call).__enter__()  # type: ignore[no-untyped-call]
@@ -80,14 +85,18 @@ class DrilledInspector(Inspector):
         if self._is_on:
             with self._observer.guarded():
                 self._reads.forget(call.outputs or call.inputs)
-                self._inputs.call_started(call)
+                if self._steady:
+                    self._steady.call_started(call)
 
     def _call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
         if name == "__get__" or not self._is_on or self._loaders.is_loading:
             return function(*args, **kwargs)
-        result = self._inputs.call(name, function, args, kwargs)
-        return self._reads.varied(name, args, result)
+        if name in LAYERS:
+            args = self._inputs.given(name, args)
+        if self._steady:
+            return self._steady.call(name, function, args, kwargs)
+        return self._reads.varied(name, args, function(*args, **kwargs))
 
     def logbook(self) -> Logbook:
         book, trace = self._book, self._trace

@@ -33,7 +33,7 @@ class Noise(Subscriber):
 
     def is_watched(self, name: str) -> bool:
         has_room = len(self._book.draws) < _MOST_DRAWS
-        return name in DRAWS and self._variation.is_steady and self._is_training and has_room
+        return name in DRAWS and self._is_training and has_room
 
     def drawn(self, result: Any) -> Any:
         """What the script gets."""

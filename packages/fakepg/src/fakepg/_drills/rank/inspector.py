@@ -48,13 +48,13 @@ class DrilledInspector(Inspector):
         if not (self._config.checks or self._config.keeps_values):
             self._training.tape_nothing()
         super().start()
-        steady = [self._steady] if self._steady else []
         with self._observer.guarded():
             # The states take the step's inputs before those start again.
             self._observer.subscribers += [self._states, self._inputs, self._noise]
-            for each in (self._loaders, self._checkpoints, self._upsets, *steady):
-                self._observer.subscribers.append(each)
-                apply(each.patches(), self._stack)
+            for each in (self._loaders, self._checkpoints, self._upsets, self._steady):
+                if each:
+                    self._observer.subscribers.append(each)
+                    apply(each.patches(), self._stack)
             self._observer.after_step = self._upsets.deliver
             # It is never left, since the script may end inside a mode of its own.
             _Functions(self._call).__enter__()  # type: ignore[no-untyped-call]

@@ -110,6 +110,13 @@ def test_the_arguments_may_name_a_later_save():
 
 
 @slow
+def test_a_job_may_save_again_before_its_first_resumed_step():
+    assert "after step 3" in holds(
+        "resume", PLAIN, resuming(loading="saved()\ndist.barrier(), state and save(state)")
+    )
+
+
+@slow
 def test_a_best_model_that_is_never_resumed_from_is_passed_over():
     saving = (
         'save(state["model"], "best.pt") if step < 3 else None\n        step > 3 and save(state)'

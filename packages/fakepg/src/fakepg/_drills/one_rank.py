@@ -119,7 +119,7 @@ class _Comparison:
         if rest <= close < abs(factor - 1):
             return self._found_factor(factor)
         if self._has_drawn():
-            raise Undecided("the model draws random numbers, which one rank cannot repeat.")
+            raise Undecided("the ranks draw random numbers that one rank cannot be given.")
         if model.batch_norm_at is not None:
             where = at_line(model.batch_norm_at)
             return Conclusion(f"batch norm{where} sees each rank's own batch, as it is meant to.")

@@ -28,6 +28,8 @@ class FileLog(Subscriber):
     def __init__(self, log: Callable[[Access], None], trace: RankTrace, observer: Observer) -> None:
         self.has_read = False
         """Whether it has read a file since this was last cleared."""
+        self.before_read: Callable[[str], None] = lambda path: None
+        """What it opens itself is not logged."""
         self._tell, self._trace, self._observer = log, trace, observer
         self._local = LocalFolders.inherited()
         self.is_on, self._here = False, threading.local()
@@ -91,6 +93,8 @@ class FileLog(Subscriber):
                 return None
             if how != "read" and (self._is_locked() or _is_for_a_cache()):
                 return None
+            if how == "read":
+                self.before_read(path)
             self._log(
                 access := Access(path, how, sites.current().stack, path in self._probed, contents)
             )

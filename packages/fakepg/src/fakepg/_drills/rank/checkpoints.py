@@ -2,15 +2,15 @@
 
 import contextlib
 import os
+import stat
 import threading
-import zipfile
 from collections.abc import Callable, Mapping
 from typing import Any
+from zipfile import is_zipfile
 
 from torch import Tensor
 
 from fakepg._backend import sites
-from fakepg._check.trace import RankTrace
 from fakepg._compat import training
 from fakepg._compat.patching import Patch, around
 from fakepg._drills.keeper import Saving
@@ -21,14 +21,11 @@ from fakepg._observe.events import Load, Subscriber
 
 
 class Checkpoints(Subscriber):
-    def __init__(
-        self, variation: Variation, book: Logbook, trace: RankTrace, loaders: Loaders
-    ) -> None:
+    def __init__(self, variation: Variation, book: Logbook, loaders: Loaders) -> None:
         self._loaders = loaders
-        self._is_control, self._book, self._trace = variation.is_control, book, trace
+        self._is_control, self._book = variation.is_control, book
         self._ask_keeper: Callable[..., Any] | None = None
         self._futures: list[Any] = []
-        self._has_noted_start = False
 
     def join(self, ask_keeper: Callable[..., Any]) -> None:
         self._ask_keeper = ask_keeper if self._is_control else None
@@ -86,7 +83,6 @@ class Checkpoints(Subscriber):
 
     def begin_step(self, step: int) -> bool:
         """Gives whether the keeper wants it in detail."""
-        self.note_start()
         futures, self._futures = self._futures, []
         if not self._ask_keeper:
             return False
@@ -94,13 +90,11 @@ class Checkpoints(Subscriber):
             future.exception()  # It waits. An error is for the script to find.
         return bool(self._ask_keeper("step_began", step))
 
-    def note_start(self) -> None:
-        """Call this at the first step, or else at the end."""
-        if self._has_noted_start:
+    def before_read(self, path: str) -> None:
+        """A resumed job may save over its checkpoint before its first step."""
+        if self._book.steps or self._is_control:
             return
-        self._has_noted_start = True
-        for name in self._trace.read_files - self._trace.written_files:
-            path = name[name.index(os.sep) :]  # A node's own file has the node's name before it.
-            with contextlib.suppress(OSError):
-                if path.endswith((".safetensors", ".metadata")) or zipfile.is_zipfile(path):
-                    self._book.checkpoint_times.append(os.stat(path).st_mtime_ns)
+        with contextlib.suppress(OSError):
+            is_named = path.endswith((".safetensors", ".metadata"))
+            if stat.S_ISREG((found := os.stat(path)).st_mode) and (is_named or is_zipfile(path)):
+                self._book.checkpoint_times.append(found.st_mtime_ns)

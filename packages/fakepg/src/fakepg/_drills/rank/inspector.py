@@ -37,7 +37,8 @@ class DrilledInspector(Inspector):
         self._noise = Noise(variation, book)
         self._inputs = Inputs(variation, book, choices, self._observer)
         self._steady = Steady(book, self._noise, self._observer) if variation.is_steady else None
-        self._checkpoints = Checkpoints(variation, book, self._trace, self._loaders)
+        self._checkpoints = Checkpoints(variation, book, self._loaders)
+        self._files.before_read = self._checkpoints.before_read
         self._upsets = Upsets(variation, book, choices)
         watchers = (self._inputs, self._loaders, self._checkpoints)
         self._states = States(variation, book, self._sampler, *watchers)
@@ -104,7 +105,6 @@ class DrilledInspector(Inspector):
         book.read_files, book.written_files = trace.read_files, trace.written_files
         book.seeds, error = trace.seeds, cpython.handled_by(threading.main_thread())
         book.is_failing = bool(error.code if isinstance(error, SystemExit) else error is not None)
-        self._checkpoints.note_start()
         return book
 
 

@@ -87,7 +87,7 @@ class Reads:
 
     def _found(self, operand: Tensor, result: Tensor, place: Place) -> Tensor:
         if self._is_control:
-            self._note(place, self._mask_of([operand], 0)._replace(is_from_floats=False), 0)
+            self._note(place, self._mask_of([operand], 0)._replace(is_from_floats=False), 0.0)
         elif len(result) and (choice := self._choices.at(place)) and self._choices.take(choice):
             return result[:-1]
         return result

@@ -75,6 +75,6 @@ def test_ci_runs_the_readmes_test_command():
 def test_the_reports_are_the_real_ones(page, name):
     pattern = rf"(?:\$ |bin/)fakepg ({name} [^\n]*)\n(?:```\s+```text\n)?(.*?)(?:\.\.\.\n)?```"
     command, shown = re.search(pattern, (ROOT / page).read_text(), re.S).groups()
-    done = warm.cli(*command.split(), cwd=ROOT, merged=True)
+    done = warm.cli(*command.split(), cwd=ROOT, merged=True, env={"FAKEPG_DRILLS": ""})
     assert done.returncode == 1
     assert shown in done.stdout

@@ -16,6 +16,7 @@ from fakepg._drills.bench import Bench, Conclusion, Skipped, Trial, Undecided
 from fakepg._drills.feeds import Feeds, Shares, Unjoinable
 from fakepg._drills.logbook import Logbook, Signature
 from fakepg._model import Evidence, Finding, Frame, text, value_difference
+from fakepg._model.schema import Signed
 from fakepg._model.values import SKETCH_LENGTH, TOTAL, Values
 from fakepg._model.variation import Variation
 
@@ -243,7 +244,7 @@ class _Comparison:
             summary=f"{self._size} ranks {summary}",
             step=step,
             ranks=(*range(self._size),),
-            factor=factor,  # type: ignore[arg-type]
+            factor=None if factor is None else Signed(factor),
             evidence=tuple(each for each in rows if each.stack or each.about),
             advice=advice,
         )

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Sequence
+from typing import Any
 
 from fakepg._backend import sites
 from fakepg._drills.bench import Bench, Trial
@@ -9,10 +10,11 @@ from fakepg._model import Evidence, Finding, Frame, MismatchError, describe_rank
 from fakepg._model.variation import Choice, Variation
 
 
-def run(bench: Bench, choices: Sequence[Choice], **settings: object) -> Trial:
+def run(bench: Bench, choices: Sequence[Choice], **settings: Any) -> Trial:
+    """`settings` are other fields of the `Variation`."""
     books = bench.control.books
     passes = {rank: book.passes for rank, book in books.items() if book.is_cut_short}
-    return bench.run(Variation(choices=choices, most_passes=passes, **settings))  # type: ignore[arg-type]
+    return bench.run(Variation(choices=choices, most_passes=passes, **settings))
 
 
 def consequence(control: Trial, trial: Trial) -> str | None:
@@ -80,8 +82,8 @@ def branch_line(bench: Bench, choices: Sequence[Choice]) -> Frame | None:
 def finding(
     summary: str, trial: Trial, ranks: Sequence[int], lines: Sequence[Evidence], advice: str
 ) -> Finding:
-    rows = [*{each.stack: each for each in reversed(lines) if each.stack}.values()][::-1]
-    rows.sort(key=lines.index)
+    rows = [each for each in lines if each.stack]
+    rows = [*rows[:1], *(each for each in rows[1:] if each.stack != rows[0].stack)]
     waits = collections.defaultdict(list)
     for rank, state in trial.verdict.states.items() if trial.verdict else ():
         if state.status == "waiting":

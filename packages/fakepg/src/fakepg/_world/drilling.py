@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from fakepg._drills.bench import Job, Trial
 
 _WHOLE_SECONDS = 30
-"""A job that trains for longer is drilled only as far as its first save and its first epoch."""
+"""A job that trains for longer is drilled as far as it got by then, or to its first save and epoch."""
 _PATIENCE = 5
 """A run is given up after so many times the first run's time, and a minute."""
 
@@ -96,11 +96,13 @@ def drilled(
     quiet = replace(
         config,
         world_size=first.world_size,
-        steps=_horizon(first, seconds),
+        steps=_horizon(first),
         timeout=config.timeout or _PATIENCE * seconds + 60,
         shown_ranks=frozenset(),
         labels=(),
-        **dict.fromkeys(("checks", "records", "keeps_values", "strict"), False),  # type: ignore[arg-type]
+        checks=False,
+        records=False,
+        keeps_values=False,
         budget=None,
         max_restarts=0,
     )
@@ -118,9 +120,9 @@ def drilled(
     return replace(first, report=report)
 
 
-def _horizon(first: Result, seconds: float) -> int | None:
+def _horizon(first: Result) -> int | None:
     steps = first.report.steps
-    in_time = math.ceil(steps * _WHOLE_SECONDS / seconds)
+    in_time = math.ceil(steps * _WHOLE_SECONDS / max(first.training_seconds, 1))
     wanted = max(in_time, *(step + 4 for step in (2, *first.milestones)))
     return None if wanted >= steps and not first.is_cut_short else min(wanted, steps)
 

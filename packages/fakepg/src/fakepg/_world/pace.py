@@ -22,7 +22,12 @@ class Pace:
         self._taped: set[int] = set()
         self._decided = -1
         self._stop_at: int | None = None
-        self._started_at = self._shown_at = 0.0
+        self._started_at = self._shown_at = self._decided_at = 0.0
+
+    @property
+    def seconds(self) -> float:
+        """From the first update to the latest."""
+        return self._decided_at - self._started_at
 
     def turn(self, update: int, steps: int, wanted: Sequence[int]) -> Turn:
         """For a rank that has taken `steps` steps, and is about to work toward this update.
@@ -41,7 +46,8 @@ class Pace:
         self._decided, now = update, time.monotonic()
         if not self._started_at:
             self._started_at = self._shown_at = now
-        seconds = now - self._started_at
+        self._decided_at = now
+        seconds = self.seconds
         is_due = self._budget is not None and seconds > self._budget and update not in self._taped
         if is_due and self._stop_at is None:
             self._stop_at = update

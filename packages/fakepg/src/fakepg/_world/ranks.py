@@ -67,7 +67,7 @@ class Ranks(Processes[Rank]):
         self.largest_job = size if config.provides_group else 0
         self.store, self.keeper = Store(), Keeper(sandbox)
         self.screen.is_silent = config.variation is not None
-        self._pace = Pace(config, self.screen.notice)
+        self.pace = Pace(config, self.screen.notice)
         native = groups.native_core()
         self.table_file: int = native.make_memory_file(native.Table.bytes_for(size))
         self.table = native.Table(self.table_file, size)
@@ -160,7 +160,7 @@ class Ranks(Processes[Rank]):
             self.store.handle(method, seconds, arguments, reply)
             return
         if service == "turn":
-            reply(self._pace.turn(*details))
+            reply(self.pace.turn(*details))
             return
         if service == "keeper":
             tell = self.keeper.saving if details[0] == "saving" else self.keeper.step_began

@@ -41,6 +41,7 @@ class Result:
     """By the limit on steps, or by the budget."""
     excused: Finding | None = None
     """A failure that is not held against the job, since the dry run may have caused it."""
+    training_seconds: float = 0
     milestones: tuple[int, ...] = ()
     failures: tuple[str, ...] = ()
     """These two are an `Examination`'s."""
@@ -125,6 +126,7 @@ def _result(
         recorded=_recordings(world) if world.config.records else (),
         values=values,
         fired=frozenset(world.fired),
+        training_seconds=world.pace.seconds,
     )
 
 

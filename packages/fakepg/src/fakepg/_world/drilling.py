@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from fakepg._drills.bench import Job, Trial
 
 _WHOLE_SECONDS = 30
-"""A job that trains for longer is drilled as far as it got by then, or to its first save and epoch."""
+"""A job that trains for longer is drilled as far as it got by then, or to its milestones."""
 _PATIENCE = 5
 """A run is given up after so many times the first run's time, and a minute."""
 

@@ -420,7 +420,7 @@ def torchs_own_pipeline():
     from torch.distributed import pipelining
 
     model, rank = mlp(dist.get_rank()), dist.get_rank()
-    stage = pipelining.PipelineStage(model, rank, 2, torch.device("cuda", rank))
+    stage = pipelining.PipelineStage(model, rank, 2, next(model.parameters()).device)
     schedule = pipelining.Schedule1F1B(stage, 3, F.mse_loss)
     optimizer = torch.optim.Adam(model.parameters())
     for step in range(3):

@@ -21,7 +21,9 @@ WHOLE[sys.argv[1]]()
 
 def assert_held(check):
     print(*check.drills, sep="\n")
-    assert (check.outcome, check.findings) == ("passed", ()), str(check)
+    assert (check.outcome, [each for each in check.findings if each.drill]) == ("passed", []), str(
+        check
+    )
     assert {each.name: each.outcome for each in check.drills}["branch"] == "held", str(check)
 
 

@@ -6,6 +6,7 @@ from fakepg._drills import restoring
 from fakepg._drills.bench import Bench, Conclusion, Skipped, Trial, Undecided
 from fakepg._drills.logbook import Logbook
 from fakepg._model import Evidence, Finding, describe_ranks, text
+from fakepg._model.report import KINDS
 from fakepg._model.variation import Variation
 
 _STEPS = 3
@@ -52,12 +53,14 @@ def _steps_needed(bench: Bench) -> int | None:
 
 
 def _wrapped(cause: Finding) -> Finding:
-    what = "the job fails" if cause.kind[0].isupper() or cause.kind == "exception" else cause.kind
+    what = cause.kind if cause.kind in KINDS else "the job fails"
     return replace(
         cause,
         kind="one-node-only",
         severity="warning",
         summary=f"on two nodes, {what}: {cause.summary}",
+        # A traceback would have the drill's own frames in it.
+        details=() if cause.kind == "exception" else cause.details,
         advice=_ADVICE,
     )
 

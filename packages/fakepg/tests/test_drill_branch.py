@@ -227,6 +227,14 @@ def test_what_a_signal_saves_must_resume(monkeypatch):
 
 
 @slow
+def test_a_librarys_handler_is_a_fault_only_if_the_job_would_have_saved():
+    job = SIGNALLED.replace("lambda *_: caught.append(1)", "caught.insert")
+    assert drill("signal", PLAIN, AGREED, job, args=["broken"]).errors
+    job = job.replace("save(dict(", "print(dict(")
+    assert "nothing to save" in holds("signal", PLAIN, AGREED, job, args=["broken"])
+
+
+@slow
 def test_a_handler_that_exits_is_a_fault_only_if_it_would_have_saved():
     job = """
         def leave(*_):  # here

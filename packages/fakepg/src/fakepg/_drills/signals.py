@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fakepg._backend import sites
 from fakepg._drills import restoring, resume, splits
 from fakepg._drills.bench import FIRST_STEPS, Bench, Conclusion, Skipped, Trial, Undecided
 from fakepg._model import Finding, Frame, describe_ranks, text
@@ -38,7 +39,8 @@ def _deliver(bench: Bench, name: str, handler: Frame | None, notes: list[str]) -
         raise Undecided(f"after {name}, the job took too long.")
     notes.append(f"rank {first} got {name} after step {step}, and the others a step later")
     consequence = splits.consequence(control, trial)
-    if consequence and _only_exits(bench, trial, choices):
+    if consequence and _loses_nothing(bench, trial, choices, handler):
+        notes.append("ranks are left waiting to be killed, and had nothing to save")
         return
     if consequence:
         line = splits.branch_line(bench, choices)
@@ -51,14 +53,18 @@ def _deliver(bench: Bench, name: str, handler: Frame | None, notes: list[str]) -
         yield from _resume(bench, trial, notes)
 
 
-def _only_exits(bench: Bench, trial: Trial, choices: list[Choice]) -> bool:
-    """Whether the handler ends its rank, and the job saves nothing even if all get it at once.
+def _loses_nothing(
+    bench: Bench, trial: Trial, choices: list[Choice], handler: Frame | None
+) -> bool:
+    """Whether a handler that exits, or a library's, saves nothing even if all ranks get the signal.
 
-    The ranks that are left waiting then lose nothing, and the scheduler kills them.
+    The script then has no decision of its own to mend, and the scheduler kills the ranks that wait.
     """
     first = choices[0].ranks[0]
-    has_ended = trial.verdict and trial.verdict.states[first].status == "ended"
-    if not (has_ended and first in trial.books and trial.books[first].is_in_handler):
+    if not (trial.verdict and first in trial.books):
+        return False
+    has_exited = trial.verdict.states[first].status == "ended" and trial.books[first].is_in_handler
+    if not has_exited and handler and sites.is_users((handler,)):
         return False
     together = splits.run(bench, [each._replace(at=choices[0].at) for each in choices])
     return not _saves_of_signal(bench.control, together)

@@ -5,7 +5,7 @@ import resource
 import pytest
 import torch
 
-from fakepg._compat import linux, versions
+from fakepg._compat import linux, threads, versions
 from fakepg._compat.patching import Patch, applied, by
 
 
@@ -96,3 +96,8 @@ def test_available_memory_heeds_a_containers_limit(tmp_path, monkeypatch, files,
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(linux, "Path", lambda file: tmp_path / file[1:])
     assert linux.available_memory() == expected
+
+
+def test_a_frame_that_has_run_nothing_waits_for_nothing():
+    unstarted = (each for each in ())
+    assert not threads.waits_without_timeout(unstarted.gi_frame)

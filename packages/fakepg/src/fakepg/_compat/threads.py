@@ -94,6 +94,8 @@ def waits_without_timeout(frame: FrameType) -> bool:
     if is_untimed := _UNTIMED.get(place(frame)):
         return is_untimed(frame.f_locals)
     done = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti]
+    if not done:  # On Python 3.10, a thread that has only just entered the frame.
+        return False
     words = [
         each.argrepr if each.opname == "LOAD_SPECIAL" else each.argval
         for each in done

@@ -65,8 +65,6 @@ class StepState:
 class Readings:
     """What a rank has found at one place."""
 
-    step: int
-    """Of the first."""
     bases: list[int] = field(default_factory=list)
     """For each, a digest of the values that it came from. Of a loader, each pass's samples."""
     outcomes: list[float] = field(default_factory=list)

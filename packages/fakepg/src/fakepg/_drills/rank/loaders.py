@@ -24,8 +24,8 @@ _MOST_BYTES = 2**24
 
 
 class _Pass:
-    def __init__(self, made_at: Frame | None, place: Place | None, step: int) -> None:
-        self.made_at, self.step = made_at, step
+    def __init__(self, made_at: Frame | None, place: Place | None) -> None:
+        self.made_at = made_at
         self.place = place
         """Only if nothing says how many batches there are."""
         self.drawn = collections.deque[Any]()
@@ -74,7 +74,7 @@ class Loaders(Subscriber):
         is_stream = bool(users_iter(dataset)) and not isinstance(dataset, Sized)
         place = Place("loader", made_at) if is_stream else None
         self._epochs[made_at] += 1
-        self._passes[iterator] = _Pass(made_at, place, len(self._book.steps))
+        self._passes[iterator] = _Pass(made_at, place)
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:
@@ -128,7 +128,7 @@ class Loaders(Subscriber):
 
     def _ended(self, source: _Pass) -> None:
         if self._variation.is_control and source.place and source.count > 1:
-            readings = self._book.readings.setdefault(source.place, Readings(source.step))
+            readings = self._book.readings.setdefault(source.place, Readings())
             readings.outcomes.append(source.count)
             readings.bases.append(source.samples)
 

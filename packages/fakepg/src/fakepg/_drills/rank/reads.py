@@ -117,7 +117,7 @@ class Reads:
         return value
 
     def _note(self, place: Place, mask: _Mask, outcome: float) -> None:
-        known = self._book.readings.setdefault(place, Readings(len(self._book.steps)))
+        known = self._book.readings.setdefault(place, Readings())
         known.is_from_floats |= mask.is_from_floats
         if len(known.bases) < _MOST_READINGS:
             known.bases.append(mask.basis)

@@ -42,7 +42,7 @@ class Upsets(Subscriber):
             if not steps or sites.owner(cpython.frame_at(1).f_code.co_filename) != "user":
                 return real()
             if self._is_control:
-                self._book.readings.setdefault(CLOCK, Readings(steps))
+                self._book.readings.setdefault(CLOCK, Readings())
             elif (choice := self._choices.at(CLOCK)) and self._choices.take(choice):
                 self._is_ahead = True
             return real() + steps * _SECONDS_A_STEP * units if self._is_ahead else real()

@@ -247,3 +247,18 @@ def test_a_handler_that_exits_is_a_fault_only_if_it_would_have_saved():
             update(optimizer, loss_of(model, step))
     """
     only_finding("signal", PLAIN, job)
+
+
+@slow
+def test_a_drill_claims_nothing_that_it_could_not_do():
+    job = """
+        signal.signal(signal.SIGTERM, print)
+        weight = torch.ones(6, device="cuda", requires_grad=True)
+        for step in range(3):
+            (batch(step)[0] * weight).square().mean().backward()
+            with torch.no_grad():
+                weight -= 0.1 * reduced(weight.grad, dist.ReduceOp.AVG)
+            weight.grad = None
+    """
+    assert "No layer was found" in holds("branch", job)
+    assert "was not sent" in holds("signal", job, outcome="undecided")

@@ -14,6 +14,7 @@ from fakepg._drills.logbook import Logbook, Readings
 from fakepg._model import Finding, describe_ranks, text
 from fakepg._model.variation import Choice, Place, Side
 
+_MEMORY = Place("memory")
 _MOST_RUNS = 24
 _MOST_FINDINGS = 3
 _AGREE = (
@@ -38,14 +39,18 @@ def drill(bench: Bench) -> Conclusion:
     places = dict.fromkeys(place for book in books.values() for place in book.readings)
     sides = [each for place in places if (each := _choices(place, books))]
     rounds = [[*filter(None, each)] for each in itertools.zip_longest(*sides)]
-    rounds.append([Choice(Place("memory"), (0,), at=min(2, bench.control.steps))])
+    rounds.append([Choice(_MEMORY, (0,), at=min(2, bench.control.steps))])
     search = _Search(bench)
     for choices in rounds:
         search.explore(choices)
-    count = len({choices[0].place[:2] for choices in sides})
-    note = f"one rank ran out of memory, and found other values at {text.counted(count, 'place')}"
-    if not count:
-        note = "one rank ran out of memory. The host reads no value that is one rank's own"
+    count = len({place[:2] for place in search.reached - {_MEMORY}})
+    note = f"one rank found other values at {text.counted(count, 'place')}"
+    if not sides:
+        note = "the host reads no value that is one rank's own"
+    if _MEMORY in search.reached:
+        note += ". One rank ran out of memory"
+    else:
+        note += ". No layer was found in which to run out of memory"
     if left := [*dict.fromkeys(str(each.place.line or each.place.kind) for each in search.left)]:
         note += f". Not decided: {text.names(left)}"
     return Conclusion(f"{note}.", search.findings)
@@ -87,6 +92,7 @@ class _Search:
     def __init__(self, bench: Bench) -> None:
         self.findings: list[Finding] = []
         self.left: list[Choice] = []
+        self.reached: set[Place] = set()
         self._bench, self._runs, self._blamed = bench, 0, set[Place]()
 
     def explore(self, choices: Sequence[Choice]) -> None:
@@ -98,6 +104,7 @@ class _Search:
         self._runs += 1
         trial = splits.run(self._bench, choices)
         applied = [*dict.fromkeys(each for book in trial.books.values() for each in book.applied)]
+        self.reached |= {each.place for each in applied}
         consequence = splits.consequence(self._bench.control, trial)
         if splits.has_failed(trial) and applied:
             self.explore([each for each in choices if each != applied[-1]])

@@ -37,6 +37,8 @@ def _deliver(bench: Bench, name: str, handler: Frame | None, notes: list[str]) -
     trial = splits.run(bench, choices, detailed_steps=FIRST_STEPS)
     if trial.ending == "timed out":
         raise Undecided(f"after {name}, the job took too long.")
+    if first in trial.books and not trial.books[first].applied:
+        raise Undecided(f"{name} was not sent, since no optimizer steps on the main thread.")
     notes.append(f"rank {first} got {name} after step {step}, and the others a step later")
     consequence = splits.consequence(control, trial)
     if consequence and _loses_nothing(bench, trial, choices, handler):

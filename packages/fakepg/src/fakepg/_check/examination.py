@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from fakepg._check import inconclusive
 from fakepg._check.judge import (
     batches,
+    buffers,
     clips,
     drift,
     files,
@@ -93,6 +94,7 @@ def _judge(config: Config, layout: Layout, ask: Ask) -> Report:
     without_gradient = {name for name, why in verdict.reasons.items() if why in (TOO_SMALL, ZERO)}
     found += [*verdict.warnings, *updates.judge(layout, without_gradient), *shards.judge(layout)]
     found += [*loaders.same_order(traces), *strays.judge(traces), *clips.before_unscaling(layout)]
+    found += [] if drifts else buffers.judge(layout, models)
     found.sort(key=lambda each: each.severity != "error")
 
     notes += gradients.reasons_in(verdict)

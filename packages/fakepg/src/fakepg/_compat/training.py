@@ -94,6 +94,10 @@ def plain(tensor: Any) -> Tensor:
     return tensor  # type: ignore[no-any-return]
 
 
+def is_in_state_dict(module: torch.nn.Module, name: str) -> bool:
+    return name not in module._non_persistent_buffers_set
+
+
 def storage_of(tensor: Tensor) -> int:
     """A number that no other storage has while this one, or a `weak_storage` of it, lives."""
     return torch._C._storage_address(tensor)  # type: ignore[attr-defined,no-any-return]

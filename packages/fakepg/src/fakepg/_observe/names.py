@@ -40,14 +40,16 @@ def modules_in(root: nn.Module, outer: str) -> Iterator[tuple[str, nn.Module]]:
     return ((_clean(start, path), module) for path, module in modules.items())
 
 
-def parts_of(new: Sequence[torch.Tensor], held: Sequence[torch.Tensor]) -> list[Part]:
+def parts_of(
+    new: Sequence[torch.Tensor], held: Sequence[torch.Tensor], models: Sequence[nn.Module]
+) -> list[Part]:
     """The parts of the `new` tensors, and the parameters beside them that no optimizer holds.
 
     `held` is all that the optimizers hold.
     """
     variables, holds = _variables(), {id(each) for each in held}
     with training.unseen():
-        by_model = {model: list(_parts_in(model, held)) for model in _outermost_modules()}
+        by_model = {model: list(_parts_in(model, held)) for model in models}
         found: list[tuple[nn.Module, list[Part]]] = []
         left = set(holds)
         for model in sorted(by_model, key=lambda each: -len(by_model[each])):
@@ -73,7 +75,7 @@ def _is_copy(part: Part, holds: set[int]) -> bool:
     return id(part.tensor) not in holds and part.tensor.requires_grad and not part.is_master
 
 
-def _outermost_modules() -> list[nn.Module]:
+def outermost_modules() -> list[nn.Module]:
     modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
     modules = [each for each in modules if hasattr(each, "training")]  # Not half made.
     children = {id(child) for each in modules for child in each.children()}

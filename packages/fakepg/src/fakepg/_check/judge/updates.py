@@ -24,7 +24,7 @@ def judge(layout: Layout, without_gradient: Collection[str]) -> list[Finding]:
         for name, places in pieces.items()
         if name not in without_gradient and not any(_has_changed(layout, *e) for e in places)
     }
-    return [*_by_rounding(layout, still), *_by_omission(layout, still)]
+    return [*_by_rounding(layout, still), *_by_omission(layout, still), *_of_average(layout)]
 
 
 def _has_changed(layout: Layout, rank: int, key: Key) -> bool:
@@ -67,6 +67,28 @@ def _by_rounding(layout: Layout, still: dict[str, list[tuple[int, Key]]]) -> Ite
         advice="Keep the weights that the optimizer updates in float32, and compute in the lower "
         "precision with autocast or FSDP's `MixedPrecisionPolicy`.",
     )
+
+
+def _of_average(layout: Layout) -> list[Finding]:
+    found = {
+        rank: taped.stuck_average
+        for rank, trace in layout.traces.items()
+        for taped in trace.taped.values()
+        if taped.stuck_average
+    }
+    return [
+        Finding(
+            kind="lost-update",
+            severity="warning",
+            summary=f"a running average is kept in {each.dtype}, where a decay of "
+            f"{each.decay:.6g} rounds to 1",
+            step=1,
+            ranks=(*found,),
+            evidence=(Evidence("averaged at", stack=each.stack),),
+            advice="Its old values never fade. Keep it in float32.",
+        )
+        for each in [*found.values()][:1]
+    ]
 
 
 def _by_omission(layout: Layout, still: dict[str, list[tuple[int, Key]]]) -> Iterator[Finding]:

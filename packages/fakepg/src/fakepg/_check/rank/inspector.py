@@ -196,7 +196,8 @@ class Inspector(Listener, Subscriber):
         trace, windows = self._trace, self._training.windows
         self._training.history.close()
         for index, window in windows.items() if trace.is_whole else ():
-            trace.taped[index] = tracing.trace(window, trace.updates[index], self._world_size)
+            update, buffers = trace.updates[index], self._training.buffers.uses(window)
+            trace.taped[index] = tracing.trace(window, update, buffers, self._world_size)
         talkers = {(f.file, f.function) for op in self._ops.values() for f in op.stack[:1]}
         hooks = {name: at for tape in self._training.tapes for name, at in tape.hooks.items()}
         trace.hooks = [stack for name, stack in hooks.items() if name not in talkers]

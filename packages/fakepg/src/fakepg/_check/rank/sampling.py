@@ -43,6 +43,8 @@ class Held:
 class Sampler:
     def __init__(self, trace: RankTrace, *, compares_ranks: bool, keeps_values: bool) -> None:
         self.made_at = WeakIdKeyDictionary()
+        self.models = weakref.WeakSet[torch.nn.Module]()
+        """All outermost modules, as of the last tensor that was new."""
         self._trace, self._compares_ranks, self._keeps_values = trace, compares_ranks, keeps_values
         self._parts: dict[int, tuple[Tensor, dict[Key, slice]]] = {}  # By the tensor's id.
         self._copies: dict[Key, weakref.ref[Tensor]] = {}
@@ -63,7 +65,8 @@ class Sampler:
         self._parts = {at: parts for at, parts in self._parts.items() if at in holds}
         unnamed = [each for each in tensors if id(each) not in self._parts]
         self._parts |= {id(each): (each, {}) for each in unnamed}
-        for part in names.parts_of(unnamed, tensors):
+        self.models = weakref.WeakSet(models := names.outermost_modules())
+        for part in names.parts_of(unnamed, tensors, models):
             values = reading.numbers(part.tensor)[part.elements]
             if not values.size:
                 continue

@@ -19,6 +19,7 @@ from fakepg._backend import sites
 from fakepg._backend.listeners import Call
 from fakepg._check import sketches
 from fakepg._check.rank import functions
+from fakepg._check.rank.buffers import Buffers
 from fakepg._check.rank.draws import Draws, generator_state
 from fakepg._check.rank.edits import Edits
 from fakepg._check.rank.entries import (
@@ -71,6 +72,8 @@ class Tape:
         self.hooks: dict[tuple[str, str], Stack] = {}
         """By file and name, the functions that have run kernels in backward, as hooks do."""
         self.room, self.draws = room, Draws()
+        self.buffers: Buffers | None = None
+        """While it is to hear of each kernel's operands."""
         self._memories: dict[int, Memory] = {}
         self._regions: list[dict[Memory, Role]] = []
         self._subclass_depth = 0
@@ -206,6 +209,8 @@ class Tape:
             if launch.needs_value_of(operand := described[id(tensor)]):
                 described[id(tensor)] = operand._replace(value=self._saved(tensor, operand.view))
         operands, site = [*described.values()], sites.current()
+        if self.buffers and not (in_backward or launch.is_blind):
+            self.buffers.read(operands)
         if launch.may_edit and made:
             marks |= self._edits.marks([e for e in operands if e.view.shape == made[0].shape])
         args, kwargs = with_operands(launch.args, launch.kwargs, Tensor, lambda t: described[id(t)])

@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 
 from fakepg._check import sketches
-from fakepg._check.rank import lineage
+from fakepg._check.rank import averages, lineage
 from fakepg._check.rank.entries import (
     Departure,
     Function,
@@ -16,6 +16,7 @@ from fakepg._check.rank.entries import (
     Window,
 )
 from fakepg._check.trace import (
+    BufferUse,
     Contraction,
     Exchange,
     Meeting,
@@ -29,7 +30,9 @@ _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 """The place of the first factor."""
 
 
-def trace(window: Window, update: UpdateSamples, world_size: int) -> TapedUpdate:
+def trace(
+    window: Window, update: UpdateSamples, buffers: tuple[BufferUse, ...], world_size: int
+) -> TapedUpdate:
     walk = _Walk(window)
     idle = {key for key, view in window.copies.items() if not view.memory.is_weight}
     views = {key: view for key, view in window.views().items() if key not in idle}
@@ -52,6 +55,8 @@ def trace(window: Window, update: UpdateSamples, world_size: int) -> TapedUpdate
         exchanges=walk.exchanges,
         data=tuple(digest(each.value) for _, each in walk.data if each.value is not None),
         data_used_at=walk.data[-1][0] if walk.data else (),
+        buffers=buffers,
+        stuck_average=averages.stuck_in(window),
     )
 
 

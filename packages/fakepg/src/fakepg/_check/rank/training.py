@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from fakepg._backend import sites
 from fakepg._check.rank import applications, non_finite
+from fakepg._check.rank.buffers import Buffers
 from fakepg._check.rank.entries import Gradient, Memory, Window
 from fakepg._check.rank.history import History
 from fakepg._check.rank.leaves import Leaves
@@ -52,7 +53,7 @@ class Training(Subscriber):
     ) -> None:
         """`is_taped_next` is asked after each update, and is given those that this rank wants."""
         self.history, self.novelty, self._origins = History(trace), Novelty(trace), Origins()
-        self.dtypes = trace.dtypes
+        self.dtypes, self.buffers = trace.dtypes, Buffers()
         self.tapes = [Tape(0, self._trained, self._origins)]
         """One for each run of updates that are taped."""
         self.windows: dict[int, Window] = {}
@@ -76,6 +77,8 @@ class Training(Subscriber):
     def watching(self) -> Iterator[None]:
         made = modules.register_module_parameter_registration_hook(self._made)
         self._while_taping.enter_context(made)
+        registered = modules.register_module_buffer_registration_hook(self._made_buffer)
+        self._while_taping.enter_context(registered)
         self._hook()
         try:
             yield
@@ -123,6 +126,10 @@ class Training(Subscriber):
         with self._observer.guarded():
             if parameter is not None and parameter not in self._sampler.made_at:
                 self._sampler.made_at[parameter] = sites.current().stack
+
+    def _made_buffer(self, module: torch.nn.Module, name: str, buffer: Tensor | None) -> None:
+        with self._observer.guarded():
+            self.buffers.made(module, name)
 
     def _taping_functions(self, _: object) -> Any:
         real = inspect.getattr_static(torch.autograd.Function, "apply")
@@ -366,6 +373,7 @@ class Training(Subscriber):
             found.origin = self._origins.of(spoilt)
         self._origins.start_over()
         self.guarded(lambda: self.tape.updated(tensors))
+        self.guarded(lambda: self._follow_buffers(index))
         wanted = self.novelty.wanted(index, samples, index in self.windows)
         is_idle = any(each not in self._stepped for each in self._observer.optimizers)
         is_early = self.is_taping and index + 1 < (
@@ -378,6 +386,13 @@ class Training(Subscriber):
         self.is_taping = False
         if update.optimizer:  # Without one, only the mode sees an update.
             self._unhook()
+
+    def _follow_buffers(self, index: int) -> None:
+        """In the second update, unless the tape keeps no values."""
+        self.tape.buffers = self.buffers if index == 0 and self.tape.room > 0 else None
+        if self.tape.buffers:
+            with training.unseen():
+                self.buffers.meet(self._sampler.models, self.tape.view, self._sampler.made_at)
 
     def _go_on_taping(self) -> None:
         is_main = threading.current_thread() is threading.main_thread()

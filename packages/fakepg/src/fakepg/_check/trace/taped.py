@@ -78,6 +78,23 @@ class Exchange(NamedTuple):
     """Of an activation that this rank put in."""
 
 
+class BufferUse(NamedTuple):
+    """A buffer or a frozen parameter, as a kernel that leads to the loss has found it."""
+
+    name: str
+    size: int
+    digest: int
+    used_at: Stack
+    made_at: Stack
+    changed_at: Stack
+
+
+class StuckAverage(NamedTuple):
+    stack: Stack
+    dtype: str
+    decay: float
+
+
 @dataclass(frozen=True)
 class TapedUpdate:
     """What the tape says of one update."""
@@ -99,6 +116,8 @@ class TapedUpdate:
     data: tuple[int, ...]
     """Digests of all that went into the model and was neither computed nor a parameter."""
     data_used_at: Stack
+    buffers: tuple[BufferUse, ...]
+    stuck_average: StuckAverage | None
 
 
 @dataclass(frozen=True)

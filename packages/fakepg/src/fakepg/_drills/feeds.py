@@ -13,6 +13,7 @@ from torch import Tensor
 from fakepg._drills.logbook import Batch, Draw, Logbook
 from fakepg._model import Frame
 from fakepg._model.variation import DrawKey, Feed
+from fakepg._observe import reading
 
 _FEWEST_DRAWN = 16
 """Fewer numbers may be equal by chance."""
@@ -120,23 +121,17 @@ def _identity(batches: Sequence[Batch]) -> object:
 
 
 def _contents(batch: Batch) -> tuple[bytes, ...]:
-    tensors = _tensors(pickle.loads(batch.pickled)) if batch.pickled else []
-    return tuple(each.double().numpy(force=True).tobytes() for each in tensors)
+    return tuple(each.double().numpy(force=True).tobytes() for each in _tensors(batch))
 
 
-def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, Mapping):
-        value = [*value.values()]
-    if isinstance(value, list | tuple):
-        return [tensor for each in value for tensor in _tensors(each)]
-    return [value] if isinstance(value, Tensor) and value.dim() else []
+def _tensors(batch: Batch) -> list[Tensor]:
+    return reading.tensors_of_batch(pickle.loads(batch.pickled)) if batch.pickled else []
 
 
 def _size(batch: Batch) -> int:
     if batch.indices is not None:
         return len(batch.indices)
-    tensors = _tensors(pickle.loads(batch.pickled)) if batch.pickled else []
-    return len(tensors[0]) if tensors else 0
+    return next(map(len, _tensors(batch)), 0)
 
 
 def _feed(groups: Sequence[Sequence[Batch]]) -> Feed:

@@ -1,5 +1,6 @@
 """Reads a script's tensors without the script, autograd or a stream noticing."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -48,6 +49,17 @@ def _end_of(tensor: torch.Tensor) -> int:
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     last = int(tensor.storage_offset()) + sum((size - 1) * step for size, step in steps)
     return (last + 1) * tensor.itemsize if tensor.numel() else 2**63
+
+
+def tensors_of_batch(batch: Any) -> list[torch.Tensor]:
+    """Those that have rows. A tokenizer's batch is a mapping, and no dict."""
+    if isinstance(batch, Mapping):
+        batch = [*batch.values()]
+    if isinstance(batch, list | tuple):
+        return [tensor for each in batch for tensor in tensors_of_batch(each)]
+    return (
+        [batch] if isinstance(batch, torch.Tensor) and is_describable(batch) and batch.dim() else []
+    )
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -5,7 +5,6 @@ import collections
 import inspect
 import numbers
 import weakref
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -107,19 +106,10 @@ def _as_list(indices: Any) -> list[int]:
     return [int(each) % 2**63 for each in given] if is_whole else []
 
 
-def _tensors_in(batch: Any) -> list[Tensor]:
-    """A tokenizer's batch is a mapping, and no dict."""
-    if isinstance(batch, Mapping):
-        batch = [*batch.values()]
-    if isinstance(batch, list | tuple):
-        return [tensor for each in batch for tensor in _tensors_in(each)]
-    return [batch] if isinstance(batch, Tensor) and reading.is_describable(batch) else []
-
-
 def _digests(batch: Any, size: int) -> "array.array[int]":
     """One for each row of the tensors that have `size` rows, or else as many as the largest has."""
     with training.unseen():
-        tensors = [each for each in _tensors_in(batch) if each.dim() and each.numel()]
+        tensors = [each for each in reading.tensors_of_batch(batch) if each.numel()]
         lengths = [len(each) for each in sorted(tensors, key=Tensor.numel)]
         size = size if size > 1 and size in lengths else lengths[-1] if lengths else 0
         tensors = [each for each in tensors if len(each) == size]

@@ -135,7 +135,7 @@ class Loaders(Subscriber):
 
 def _rows_of(batch: Any) -> int:
     with dispatcher.no_function_modes():
-        return next((len(each) for each in reading.tensors_in(batch) if each.dim()), 0)
+        return next(map(len, reading.tensors_of_batch(batch)), 0)
 
 
 def _pickled(batch: Any) -> bytes | None:

@@ -73,6 +73,7 @@ def holds(name, *parts, outcome="held", **settings):
     check = drill(name, *parts, **settings)
     assert (check.passed, check.findings) == (True, ()), str(check)
     assert [(each.name, each.outcome) for each in check.drills] == [(name, outcome)], str(check)
+    assert (f"Undecided drills: {name}." in str(check).splitlines()[0]) == (outcome == "undecided")
     return check.drills[0].note
 
 

@@ -75,11 +75,11 @@ def test_a_job_that_cannot_be_drilled_is_told_why(cli, flags, script, why):
 
 
 @slow
-def test_a_job_that_runs_only_once_leaves_its_drills_undecided(cli, tmp_path):
+def test_a_job_that_runs_only_once_is_inconclusive(cli, tmp_path):
     job = START + "assert int(reduced(len(sys.stdin.read()) if rank == 0 else 0))" + PLAIN + BY_FLAG
     done = cli("check", "--drills=nodes", "--json=r.json", "train.py", script=job, stdin="settings")
-    assert (done.returncode, outcomes(tmp_path / "r.json")) == (0, {"nodes": "undecided"})
-    assert "does not run a second time" in done.stdout
+    assert (done.returncode, outcomes(tmp_path / "r.json")) == (2, {"nodes": "undecided"})
+    assert "Inconclusive: the drills could not run" in done.stdout
 
 
 @pytest.mark.parametrize(

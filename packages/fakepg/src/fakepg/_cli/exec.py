@@ -23,7 +23,7 @@ from fakepg._cli.arguments import (
 from fakepg._launch.order import check_installed
 from fakepg._model import Config, Fault, Report, WorldError, text
 from fakepg._model.config import never_fired
-from fakepg._model.report import INCONCLUSIVE, exit_status, outcome_line
+from fakepg._model.report import INCONCLUSIVE, exit_status, outcome_line, undecided_drills
 
 if TYPE_CHECKING:
     from fakepg._world.commands import CommandResult
@@ -98,12 +98,10 @@ def _run(
             show(number, drilling.without_drills(result, config, beginning))
 
     def run(given: Config) -> "CommandResult":
-        nonlocal config
-        config = replace(config, libraries=given.libraries)  # The drills keep its stand-ins.
         held.clear()
         return commands.run(words, given, faults, sandbox, ended, worlds.notice)
 
-    ran = stand_ins.until_served(run, _has_failed, config, sandbox, worlds.notice)
+    ran, config = stand_ins.until_served(run, _has_failed, config, sandbox, worlds.notice)
     for number, result in sorted(held.items()):
         if why := _obstacle(ran, faults):
             ran.jobs[number] = drilling.without_drills(result, config, beginning, why)
@@ -187,7 +185,7 @@ def _sum_up(ran: "CommandResult", config: Config, outputs: worlds.Outputs) -> in
     for line in lines:
         worlds.notice(line)
     if config.checks and not lines:
-        worlds.notice("Passed.")
+        worlds.notice(f"Passed.{undecided_drills(last.report)}")
     statuses = {exit_status(each, config.waives(INCONCLUSIVE)) for each in reports} - {0}
     if any(isinstance(each, KeyboardInterrupt) for each in ran.endings):
         return ran.status or (min(statuses) if config.checks else 0)

@@ -142,8 +142,6 @@ def _with_restarts(
         return forking.run(script, given, template, outputs.sandbox, lambda notice: None)
 
     def attempt(given: Config) -> "Result":
-        nonlocal config
-        config = replace(config, libraries=given.libraries)  # A restart keeps its stand-ins.
         return forking.run(script, given, template, outputs.sandbox, worlds.notice)
 
     has_finding, beginning = False, drilling.Beginning.of(config, outputs.sandbox)
@@ -152,7 +150,7 @@ def _with_restarts(
         if config.restarts:
             result = attempt(config)
         else:
-            result = stand_ins.until_served(
+            result, config = stand_ins.until_served(
                 attempt, lambda ran: ran.has_lost_a_rank, config, outputs.sandbox, worlds.notice
             )
         if config.checks:

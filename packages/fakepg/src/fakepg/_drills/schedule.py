@@ -37,8 +37,7 @@ def run(
                 break
         else:
             cause = bench.control.cause() if bench else "it has no launcher"
-            why = f"the job does not run a second time: {cause}."
-            return replace(first, drills=tuple(Drill(e, "undecided", why) for e in config.drills))
+            return _given_up(first, config, f"the job does not run a second time: {cause}.")
         for name in (each for each in _DRILLS if each in config.drills):
             progress(name)
             drill, findings = _conclude(name, bench)
@@ -52,16 +51,23 @@ def run(
     except DryRunError:
         raise
     except OSError as error:  # The disk has no room for a copy of the job's files.
-        left = [each for each in config.drills if each not in {e.name for e in report.drills}]
         why = f"the job's files could not be copied: {error}. Set TMPDIR to a disk with more room."
-        report = replace(
-            report, drills=(*report.drills, *(Drill(e, "undecided", why) for e in left))
-        )
+        report = _given_up(report, config, why)
     except Exception as error:
         reason = inconclusive.own_failure(describe_failure(error))
         report = replace(report, inconclusive=(*report.inconclusive, reason))
     findings = sorted(report.findings, key=lambda each: each.severity != "error")
     return replace(report, findings=(*findings,))
+
+
+def _given_up(report: Report, config: Config, why: str) -> Report:
+    """Drills that could not start have not looked at the job, so it has not earned a pass."""
+    done = {each.name for each in report.drills}
+    left = (Drill(each, "undecided", why) for each in config.drills if each not in done)
+    reason = f"the drills could not run, since {why} To check one run alone, pass `--drills none`."
+    return replace(
+        report, drills=(*report.drills, *left), inconclusive=(*report.inconclusive, reason)
+    )
 
 
 def _conclude(name: str, bench: Bench) -> tuple[Drill, list[Finding]]:

@@ -4,7 +4,6 @@ import functools
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Literal
 
 from fakepg._compat import versions
@@ -77,11 +76,9 @@ def check(
         beginning = drilling.Beginning.of(config, sandbox)
 
         def run(script: Script, given: Config) -> Result:
-            nonlocal config
-            config = replace(config, libraries=given.libraries)  # The drills keep its stand-ins.
             return spawn.run_warm(script, given, sandbox)
 
-        result = stand_ins.until_served(
+        result, config = stand_ins.until_served(
             functools.partial(run, body),
             lambda ran: ran.has_lost_a_rank,
             config,

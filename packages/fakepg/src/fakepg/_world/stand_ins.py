@@ -19,20 +19,22 @@ def until_served(
     config: Config,
     sandbox: Sandbox,
     notice: Callable[[str], None],
-) -> Ran:
-    """What the last call of `run` gives. A job that may have changed real files runs only once."""
+) -> tuple[Ran, Config]:
+    """What the last call of `run` gives, and the config for later runs, with its stand-ins.
+
+    A job that may have changed real files runs only once.
+    """
     if sandbox.entrance is None or config.cuda != "virtual":
-        return run(config)
+        return run(config), config
     with contextlib.ExitStack() as stack:
         folder = config.folder or stack.enter_context(private_folder())
         sandbox.share(folder)
         sandbox.start_again()
-        config = replace(config, folder=folder)
         while True:
-            ran = run(config)
+            ran = run(replace(config, folder=folder))
             lacked = [each for each in refusals.lacked_in(folder) if each not in config.libraries]
             if not (lacked and has_failed(ran)):
-                return ran
+                return ran, config
             notice(refusals.starting_again(lacked))
             sandbox.discard()
             config = replace(config, libraries=(*config.libraries, *lacked))

@@ -186,3 +186,28 @@ def test_a_distributed_checkpoint_also_resumes_on_other_ranks(function):
     found = only_finding("resume", SHARDED.replace("SAVE", function))
     assert found.summary.startswith("resumed on 4 ranks after step 3")
     assert "state of the optimizer" in found.summary
+
+
+OVERFLOWS = """
+model = DDP(network(nn.Dropout(0.2)))
+optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+scaler, state = torch.amp.GradScaler(init_scale=64), saved()
+parts = dict(model=model, optimizer=optimizer, scaler=scaler)
+for name in parts if state else ():
+    parts[name].load_state_dict(state[name])
+for step in range(state.get("step", 0), 9):
+    optimizer.param_groups[0]["lr"] = 0.01 / (step + 1)
+    spike = math.inf if (step, bool(state)) == ({step}, {is_resumed}) else 1
+    scaler.scale(loss_of(model, step) * spike).backward()
+    scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+    if step == 3:
+        save(dict(step=4) | {{name: part.state_dict() for name, part in parts.items()}})
+"""
+
+
+@slow
+@pytest.mark.parametrize(("step", "is_resumed"), [(4, True), (4, False), (3, False), (5, True)])
+def test_a_batch_that_overflows_in_one_run_loses_no_scale_and_no_schedule(step, is_resumed):
+    check = drill("resume", OVERFLOWS.format(step=step, is_resumed=is_resumed))
+    assert check.passed, str(check)
+    assert ["other random numbers" in each.summary for each in check.findings] == [True]

@@ -36,6 +36,13 @@ class Signature(NamedTuple):
         return Signature(self.size + other.size, (self.digest + other.digest) % 2**64)
 
 
+class Attempt(NamedTuple):
+    """At a step. A `GradScaler` drops one whose gradients overflow."""
+
+    loss_scale: float | None
+    indices: int | None
+
+
 @dataclass
 class StepState:
     """A step, as its updates found it."""
@@ -44,6 +51,8 @@ class StepState:
     rates: list[float] = field(default_factory=list)
     """The learning rate of each group of parameters."""
     loss_scale: float | None = None
+    dropped: list[Attempt] = field(default_factory=list)
+    """Since the step before."""
     passes: int = 0
     """The backward passes that led to it."""
     inputs: Signature = field(default_factory=Signature)
@@ -59,6 +68,10 @@ class StepState:
     gradients: dict[Key, Summary] = field(default_factory=dict)
     states: dict[tuple[Key, str], Summary] = field(default_factory=dict)
     """These three are filled in only in a detailed step."""
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return [*self.dropped, Attempt(self.loss_scale, self.indices)]
 
 
 @dataclass

@@ -77,6 +77,8 @@ class _Comparison:
             return self._found_noise(line)
         if not (pairs := value_difference.same_start(_values(self._one), _values(self._many))):
             raise Skipped("on one rank, the model starts from other weights or has other ones.")
+        if _dropped(self._many) != _dropped(self._one):
+            raise Undecided("on one rank, GradScaler skips other batches.")
         self._pairs, close = pairs, max(self._many.close, self._one.close)
         ours, theirs = self._gradient(self._many, 1), self._gradient(self._one, 0)
         if not (ours.any() and theirs.any() and np.isfinite([ours, theirs]).all()):
@@ -173,6 +175,8 @@ class _Comparison:
         many = max(self._many.books.values(), key=lambda book: len(book.steps))
         count = 0
         for ours, theirs in zip(many.steps, self._one.books[0].steps, strict=False):
+            if len(ours.dropped) != len(theirs.dropped):
+                break
             a, b = max(ours.rates, default=0), max(theirs.rates, default=0)
             if not math.isclose(a, b, rel_tol=1e-5):
                 rates = f"a learning rate of {a:.6g} in step {count + 1}, and one rank {b:.6g}"
@@ -258,6 +262,10 @@ def _values(trial: Trial) -> Values:
 
 def _passes(trial: Trial) -> int:
     return max(book.steps[0].passes for book in trial.books.values() if book.steps)
+
+
+def _dropped(trial: Trial) -> int:
+    return max(len(book.steps[0].dropped) for book in trial.books.values() if book.steps)
 
 
 def _enters_alike(book: Logbook, one: Logbook) -> bool:

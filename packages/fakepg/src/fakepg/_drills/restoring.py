@@ -11,7 +11,7 @@ import numpy as np
 from fakepg._check import sketches
 from fakepg._check.trace import Array, Key
 from fakepg._drills.bench import Trial
-from fakepg._drills.logbook import StepState, Summary
+from fakepg._drills.logbook import Attempt, StepState, Summary
 from fakepg._model import Evidence, text
 
 EXACT = 1e-5
@@ -59,6 +59,18 @@ class _Pair(NamedTuple):
     ours: StepState
     """Of the run that went on."""
     theirs: StepState
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """Ours, without those that came before the save."""
+        scales = [each.loss_scale for each in self.ours.attempts]
+        first = self.theirs.attempts[0].loss_scale
+        return self.ours.attempts[scales.index(first) if first in scales else 0 :]
+
+    @property
+    def is_in_step(self) -> bool:
+        """A run that overflows once more is a batch ahead, and so may its schedule be."""
+        return len(self.attempts) == len(self.theirs.attempts)
 
 
 def distance(a: Summary, b: Summary) -> float:
@@ -115,15 +127,23 @@ def losses(control: Trial, resumed: Trial, after: int) -> list[Loss]:
     pairs = _pairs(control, resumed, after, 0)
     if weights := _weights(pairs, after + 1):
         return [weights]
-    errors = [_state(pairs, after + 1), *_rates(control, resumed, after)]
-    errors.append(_average(control, resumed, after))
+    count = _steps_in_step(control, resumed, after)
+    errors = [_state(pairs, after + 1), *_rates(control, resumed, after, count)]
+    errors.append(_average(control, resumed, after) if count else None)
     error = next(filter(None, errors), None)
     warning = _scale(pairs, after + 1)
-    for index in range(resumed.steps):
+    for index in range(min(count + 1, resumed.steps)):
         pairs = _pairs(control, resumed, after, index)
         have_parted = not starts_as(control, resumed, after, index)
         warning = warning or _gradients(pairs, after + index + 1, control, have_parted)
     return [*filter(None, (error, warning))]
+
+
+def _steps_in_step(control: Trial, resumed: Trial, after: int) -> int:
+    for index in range(resumed.steps):
+        if not all(each.is_in_step for each in _pairs(control, resumed, after, index)):
+            return index
+    return resumed.steps
 
 
 def _weights(pairs: Sequence[_Pair], step: int) -> Loss | None:
@@ -148,8 +168,8 @@ def _state(pairs: Sequence[_Pair], step: int) -> Loss | None:
     return Loss(_OTHER_STATE, step, _ranks(lost), _OPTIMIZER, parameters=names, evidence=(row,))
 
 
-def _rates(control: Trial, resumed: Trial, after: int) -> Iterator[Loss]:
-    for index in range(resumed.steps):
+def _rates(control: Trial, resumed: Trial, after: int, count: int) -> Iterator[Loss]:
+    for index in range(count):
         found = {
             rank: [(a, b) for a, b in zip(ours.rates, theirs.rates, strict=False) if _apart(a, b)]
             for rank, ours, theirs in _pairs(control, resumed, after, index)
@@ -181,7 +201,8 @@ def _average(control: Trial, resumed: Trial, after: int) -> Loss | None:
 
 
 def _scale(pairs: Sequence[_Pair], step: int) -> Loss | None:
-    found = {r: (a.loss_scale, b.loss_scale) for r, a, b in pairs if a.loss_scale != b.loss_scale}
+    firsts = {e.rank: (e.attempts[0].loss_scale, e.theirs.attempts[0].loss_scale) for e in pairs}
+    found = {rank: (ours, theirs) for rank, (ours, theirs) in firsts.items() if ours != theirs}
     if not found or None in (scales := next(iter(found.values()))):
         return None
     row = Evidence("loss scale", f"{scales[1]:g}, where it would have been {scales[0]:g}")
@@ -193,14 +214,15 @@ def _gradients(
 ) -> Loss | None:
     """With equal weights, other gradients come from other data or other random numbers."""
     causes = collections.defaultdict(list)
-    for rank, ours, theirs in pairs:
+    for pair in pairs:
+        rank, ours, theirs = pair
         is_comparable = ours.gradients and theirs.gradients and not have_weights_parted
         has_turned = is_comparable and gradient_gap(ours, theirs) > control.close
         has_drawn = bool(ours.generators and theirs.generators) and (
             ours.generators != theirs.generators
         )
         has_other_inputs = ours.inputs != theirs.inputs
-        if ours.indices != theirs.indices:
+        if pair.attempts[0].indices != theirs.attempts[0].indices:
             causes["data"].append(rank)
         elif has_other_inputs and has_turned:
             is_from_loader = control.books[rank].has_loader and ours.indices is None

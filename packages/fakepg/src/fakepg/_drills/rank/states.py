@@ -51,7 +51,7 @@ class States(Subscriber):
         self._next.loss_scale = scale
 
     def update_skipped(self) -> None:
-        self._next.passes = 0
+        self._next.dropped, self._next.passes = self._next.attempts, 0
 
     def update_started(self, update: Update) -> None:
         with dispatcher.no_function_modes():

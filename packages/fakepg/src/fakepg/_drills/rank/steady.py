@@ -1,5 +1,6 @@
 """Turns dropout and clipping off, and notes what the first step shows of the model and its loss."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from fakepg._backend import sites
 from fakepg._backend.listeners import Call
 from fakepg._check.rank.sources import generator_states
 from fakepg._compat import dispatcher, training
-from fakepg._compat.patching import Patch, giving
+from fakepg._compat.patching import Patch, around, giving
 from fakepg._drills.logbook import Logbook
 from fakepg._drills.rank.inputs import LAYERS
 from fakepg._drills.rank.noise import Noise
@@ -26,6 +27,8 @@ _DROPOUTS = {
     "multi_head_attention_forward": (10, "dropout_p"),
 }
 """Where each function has its probability."""
+_OVERFLOWS = "Batches of two sizes overflow at different scales, and would be skipped otherwise"
+_MOST_SCALE = 512.0
 _POWERS = {
     **dict.fromkeys(("mul", "mul_", "__mul__", "__rmul__", "__imul__", "_foreach_mul_"), 1),
     **dict.fromkeys(("div", "div_", "__truediv__", "__itruediv__", "_foreach_div_"), -1),
@@ -40,7 +43,10 @@ class Steady(Subscriber):
 
     def patches(self) -> list[Patch]:
         why = "It would hide a factor in the gradients"
-        return [Patch(*training.CLIP, giving(lambda: None), why)]
+        return [
+            Patch(*training.CLIP, giving(lambda: None), why),
+            Patch("torch.amp:GradScaler", "__init__", around(_make_scaler), _OVERFLOWS),
+        ]
 
     def call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Does the script's call."""
@@ -107,6 +113,12 @@ class Steady(Subscriber):
         if not self._model.backward_at:
             self._model.backward_at = sites.current().stack
             self._model.has_drawn = self._generators not in ({}, generator_states())
+
+
+def _make_scaler(real: Any, *args: Any, **kwargs: Any) -> None:
+    (given := inspect.signature(real).bind(*args, **kwargs)).apply_defaults()
+    given.arguments["init_scale"] = min(given.arguments["init_scale"], _MOST_SCALE)
+    real(*given.args, **given.kwargs)
 
 
 def _has_elements(value: object) -> bool:

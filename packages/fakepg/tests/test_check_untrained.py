@@ -142,3 +142,39 @@ def test_an_average_that_rounding_keeps_still(mix, dtype, decay):
         train(model, before=before)
 
     assert "a decay of 0.999 rounds to 1" in only_warning(job, "lost-update").summary
+
+
+class Gained(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.gain = linear(), nn.Parameter(torch.ones(8).cuda())
+
+    def forward(self, x):
+        return self.layer(x) * self.gain
+
+
+@pytest.mark.parametrize("holds_the_wrapper", [False, pytest.param(True, marks=slow)])
+def test_an_average_on_one_rank_does_not_rename_the_model(holds_the_wrapper):
+    def job():
+        model = DistributedDataParallel(Gained())
+        if dist.get_rank() == 0:
+            online = model if holds_the_wrapper else model.module
+            job.kept = nn.ModuleDict({"online": online, "average": Gained().requires_grad_(False)})
+        train(model)
+
+    check = checked(job)
+    assert (check.passed, check.findings) == (True, ()), str(check)
+    assert {*check.parameters} == {"gain", "layer.weight", "layer.bias"}
+
+
+@slow
+def test_replicas_with_other_names_are_inconclusive():
+    def job():
+        model = DistributedDataParallel(Gained())
+        if dist.get_rank() == 0:
+            job.kept = nn.ModuleDict({"online": model, "probe": Gained()})
+        train(model)
+
+    check = checked(job)
+    assert (check.outcome, check.findings) == ("inconclusive", ()), str(check)
+    assert "different names" in check.inconclusive[0]

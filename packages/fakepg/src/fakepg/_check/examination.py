@@ -83,7 +83,7 @@ def _judge(config: Config, layout: Layout, ask: Ask) -> Report:
     missing = sorted({*range(config.world_size)} - traces.keys())
     if missing:
         verdict = gradients.without(layout, missing)
-    elif config.variation:
+    elif config.variation or layout.misnamed():
         verdict = gradients.Verdict()
     else:
         verdict = gradients.judge(layout, ask, config, explained, drifting - explained)

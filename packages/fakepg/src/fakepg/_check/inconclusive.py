@@ -48,6 +48,12 @@ def of_training(
         skipped = max((trace.skipped for trace in layout.traces.values()), default=0)
         yield _ALL_SKIPPED.format(text.counted(skipped, "update")) if skipped else _NO_STEP
         return
+    if names := layout.misnamed():
+        yield (
+            f"the ranks have different names for {text.names(names, 3)}, so these could not be "
+            "compared. For this run, let every rank build the same modules and optimizers."
+        )
+        return
     trained = layout.trained()
     reasons = [why for name, why in verdict.reasons.items() if name in trained and why != ZERO]
     unreadable = max(len(trace.unreadable) for trace in layout.traces.values())

@@ -49,10 +49,16 @@ def parts_of(
     """
     variables, holds = _variables(), {id(each) for each in held}
     with training.unseen():
-        by_model = {model: list(_parts_in(model, held)) for model in models}
+        by_model = {model: list(_parts_in(model, held)) for model in map(_trained_in, models)}
+
+        def precedence(model: nn.Module) -> tuple[int, bool, int]:
+            """DDP is on every rank. Another holder of its module, such as an EMA, may not be."""
+            count = len(holds & {id(part.tensor) for part in by_model[model]})
+            return count, isinstance(model, DistributedDataParallel), len(by_model[model])
+
         found: list[tuple[nn.Module, list[Part]]] = []
         left = set(holds)
-        for model in sorted(by_model, key=lambda each: -len(by_model[each])):
+        for model in sorted(by_model, key=precedence, reverse=True):
             parts = by_model[model]
             if ours := left & {id(part.tensor) for part in parts}:
                 found.append(
@@ -69,6 +75,15 @@ def parts_of(
                 parts += _cut_from(copies, tensor) or [_described(name, tensor)]
     wanted = {id(each) for each in new}
     return [part for part in parts if id(part.tensor) in wanted or _is_copy(part, holds)]
+
+
+def _trained_in(model: nn.Module) -> nn.Module:
+    """Its DDP, if all beside that is frozen."""
+    for inner in (each for each in model.modules() if isinstance(each, DistributedDataParallel)):
+        wrapped = {*map(id, inner.parameters())}
+        if all(id(each) in wrapped for each in nn.Module.parameters(model) if each.requires_grad):
+            return inner
+    return model
 
 
 def _is_copy(part: Part, holds: set[int]) -> bool:

@@ -52,7 +52,7 @@ def obstacle(first: Result, config: Config, beginning: Beginning) -> str | None:
     if first.report.outcome == "failed" or not first.report.has_finished:
         return "the first run has not passed."
     if not first.report.steps or first.world_size < 2:
-        return "the first run did not train on several ranks."
+        return "the first run was not seen to train on several ranks."
     return None
 
 

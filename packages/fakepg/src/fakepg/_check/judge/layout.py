@@ -132,6 +132,20 @@ class Layout:
                 )
         return found
 
+    def misnamed(self) -> list[str]:
+        """Parameters that DDP replicates, and that one of its ranks knows by another name."""
+        return [
+            key.name
+            for key, holders in self.holders.items()
+            if (piece := self.piece(holders[0], key)).library == "DDP"
+            and piece.is_updated
+            and any(
+                key not in self.traces[rank].pieces and self.traces[rank].pieces
+                for rank in piece.replicas
+                if rank in self.traces
+            )
+        ]
+
     def undecided(self) -> list[str]:
         """Parameters that start equal on ranks that are not taken for replicas, and then differ."""
         found = collections.defaultdict(list)

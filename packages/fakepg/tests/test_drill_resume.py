@@ -211,3 +211,29 @@ def test_a_batch_that_overflows_in_one_run_loses_no_scale_and_no_schedule(step, 
     check = drill("resume", OVERFLOWS.format(step=step, is_resumed=is_resumed))
     assert check.passed, str(check)
     assert ["other random numbers" in each.summary for each in check.findings] == [True]
+
+
+AVERAGES = """
+torch.manual_seed(rank)
+model = network()
+average = [each.detach() + 0.001 * torch.randn_like(each) * rank for each in model.parameters()]
+model = DDP(model)
+optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+if state := saved():
+    model.load_state_dict(state["model"]), optimizer.load_state_dict(state["optimizer"])
+    if rank == 0 or not broken:
+        average = [each.cuda() for each in state["average"]]
+for step in range(state.get("step", 0), 8):
+    update(optimizer, loss_of(model, step))
+    torch._foreach_lerp_(average, [each.detach() for each in model.parameters()], 0.01)
+    if step == 3:
+        parts = dict(model=model.state_dict(), optimizer=optimizer.state_dict(), average=average)
+        save(dict(step=4) | parts)
+"""
+
+
+@slow
+def test_a_rank_may_resume_with_the_average_of_the_one_that_saves():
+    found = only_finding("resume", AVERAGES)
+    assert (found.severity, found.ranks) == ("warning", (1,))
+    assert "another average" in found.summary

@@ -1,6 +1,5 @@
 """What a rank tells the drills, as plain data."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -62,8 +61,8 @@ class StepState:
     generators: dict[str, int] = field(default_factory=dict)
     largest: set[int] = field(default_factory=set)
     """Digests of the few largest parameters."""
-    copies: Counter[int] | None = None
-    """Digests of the other tensors that are close to those, if they were looked for."""
+    copies: list[tuple[int, Summary]] | None = None
+    """The other tensors that are close to those, with digests, if they were looked for."""
     weights: dict[Key, Summary] = field(default_factory=dict)
     gradients: dict[Key, Summary] = field(default_factory=dict)
     states: dict[tuple[Key, str], Summary] = field(default_factory=dict)

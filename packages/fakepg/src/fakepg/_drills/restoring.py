@@ -16,6 +16,7 @@ from fakepg._model import Evidence, text
 
 EXACT = 1e-5
 """A checkpoint holds its numbers as they are. A script may redo some arithmetic on them."""
+_SAME_AVERAGE = 1e-6
 
 _OTHER_STATE = "another state of the optimizer"
 _WEIGHTS = (
@@ -128,10 +129,10 @@ def losses(control: Trial, resumed: Trial, after: int) -> list[Loss]:
     if weights := _weights(pairs, after + 1):
         return [weights]
     count = _steps_in_step(control, resumed, after)
-    errors = [_state(pairs, after + 1), *_rates(control, resumed, after, count)]
-    errors.append(_average(control, resumed, after) if count else None)
-    error = next(filter(None, errors), None)
-    warning = _scale(pairs, after + 1)
+    found = [_state(pairs, after + 1), *_rates(control, resumed, after, count)]
+    found += [_average(control, resumed, after) if count else None, _scale(pairs, after + 1)]
+    error = next((each for each in found if each and each.severity == "error"), None)
+    warning = next((each for each in found if each and each.severity == "warning"), None)
     for index in range(min(count + 1, resumed.steps)):
         pairs = _pairs(control, resumed, after, index)
         have_parted = not starts_as(control, resumed, after, index)
@@ -183,21 +184,38 @@ def _rates(control: Trial, resumed: Trial, after: int, count: int) -> Iterator[L
 
 
 def _average(control: Trial, resumed: Trial, after: int) -> Loss | None:
+    """Each rank may have its own, and resume with that of the rank that saves."""
+    later = {each.rank: each for each in _pairs(control, resumed, after, 1)}
+    averages, restored = {}, {}
+    for rank, ours, theirs in _pairs(control, resumed, after, 0):
+        if rank in later and theirs.copies is not None:
+            weights = set().union(*(each.largest for each in control.books[rank].steps))
+            if _changing(later[rank].ours, ours, weights):
+                averages[rank] = _changing(ours, later[rank].ours, weights)
+            restored[rank] = _changing(theirs, later[rank].theirs, set())
+    lost = [rank for rank, each in averages.items() if not _are_among(each, restored[rank])]
+    kept = [each for rank, each in averages.items() if each and rank not in lost]
+    if not (ranks := [r for r in lost if not any(_are_among(e, restored[r]) for e in kept)]):
+        return None
+    severity = "warning" if kept else "error"  # The ranks that have lost theirs may never use it.
+    return Loss("another average of the weights", after + 1, (*ranks,), _AVERAGE, severity)
+
+
+def _changing(state: StepState, other: StepState, weights: set[int]) -> list[Summary]:
     """An average is close to the weights, was never equal to them, and changes in each step.
 
     The checkpoint that a script has loaded may still hold its values, and never changes.
     """
-    lost, later = {}, {each.rank: each for each in _pairs(control, resumed, after, 1)}
-    for rank, ours, theirs in _pairs(control, resumed, after, 0):
-        following = later[rank].ours.copies if rank in later else None
-        if ours.copies and following and theirs.copies is not None:
-            weights = set().union(*(each.largest for each in control.books[rank].steps))
-            is_moving = bool(following.keys() - ours.copies.keys() - weights)
-            restored = theirs.copies - (later[rank].theirs.copies or collections.Counter())
-            averages = ours.copies.keys() - following.keys() - weights
-            lost[rank] = is_moving and averages - restored.keys()
-    ranks = _ranks(lost)
-    return Loss("another average of the weights", after + 1, ranks, _AVERAGE) if ranks else None
+    left, found = collections.Counter(digest for digest, _ in other.copies or ()), []
+    for digest, summary in state.copies or ():
+        left[digest] -= 1
+        if left[digest] < 0 and digest not in weights:
+            found.append(summary)
+    return found
+
+
+def _are_among(sought: Sequence[Summary], found: Sequence[Summary]) -> bool:
+    return all(any(distance(a, b) <= _SAME_AVERAGE for b in found) for a in sought)
 
 
 def _scale(pairs: Sequence[_Pair], step: int) -> Loss | None:

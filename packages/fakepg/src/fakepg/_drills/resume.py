@@ -98,7 +98,7 @@ def judge(bench: Bench, resumed: Trial, after: int, saved_at: Stack) -> Iterator
     """Of a run that has loaded what was saved after that step."""
     if resumed.ending == "timed out":
         raise Undecided("the resumed job took too long.")
-    lines = _lines(resumed, saved_at)
+    lines = _lines(bench.control, resumed, saved_at)
     if failure := resumed.report.failure:
         yield Finding(
             kind="lost-state",
@@ -118,8 +118,13 @@ def judge(bench: Bench, resumed: Trial, after: int, saved_at: Stack) -> Iterator
             yield _finding(loss, f"resumed after step {after}", lines)
 
 
-def _lines(resumed: Trial, saved_at: Stack) -> list[Evidence]:
-    stacks = dict.fromkeys(stack[:1] for b in resumed.books.values() for _, stack in b.loads)
+def _lines(control: Trial, resumed: Trial, saved_at: Stack) -> list[Evidence]:
+    """A line that loads in every run, as for pretrained weights, is named only if no other is."""
+    usual, now = (
+        dict.fromkeys(stack[:1] for book in each.books.values() for _, stack in book.loads)
+        for each in (control, resumed)
+    )
+    stacks = [each for each in now if each not in usual] or now
     loads = [Evidence("loaded at", stack=stack) for stack in stacks if stack]
     return [Evidence("saved at", stack=saved_at), *loads[-3:]]
 
@@ -165,7 +170,8 @@ def _at_another_size(
         notes.append(f"on {other} ranks it does not resume")
         return []
     notes.append(f"also on {other} ranks")
-    when, lines = f"resumed on {other} ranks after step {save.step}", _lines(resized, save.stack)
+    when = f"resumed on {other} ranks after step {save.step}"
+    lines = _lines(bench.control, resized, save.stack)
     losses = restoring.losses_at_another_size(resumed, resized)
     return [_finding(replace(each, step=save.step + 1), when, lines) for each in losses]
 

@@ -1,6 +1,5 @@
 """Notes the state of training at each step."""
 
-import collections
 import gc
 import heapq
 import zlib
@@ -77,7 +76,7 @@ class States(Subscriber):
         if self._variation.seeks_averages:
             largest = heapq.nlargest(_LARGEST, map(training.plain, tensors), Tensor.numel)
             state.largest = {*map(sketches.digest_of, largest)}
-            state.copies = collections.Counter(_copies(largest)) if self._is_detailed else None
+            state.copies = [*_copies(largest)] if self._is_detailed else None
 
     def _note(self, state: StepState, tensor: Tensor, update: Update) -> None:
         values = reading.numbers(tensor)
@@ -108,7 +107,7 @@ def _summary(values: Array) -> Summary:
     return Summary(values.size, float(np.abs(values).sum(dtype=float)), sketches.direction(values))
 
 
-def _copies(parameters: Sequence[Tensor]) -> Iterator[int]:
+def _copies(parameters: Sequence[Tensor]) -> Iterator[tuple[int, Summary]]:
     """An average of the weights may be a module, a list or a dict, so every tensor is looked at."""
     for found in (each for each in gc.get_objects() if issubclass(type(each), Tensor)):
         if not reading.is_readable(found):
@@ -118,4 +117,4 @@ def _copies(parameters: Sequence[Tensor]) -> Iterator[int]:
             if (other.shape, other.dtype) == (each.shape, each.dtype):
                 ours, theirs = reading.numbers(each), reading.numbers(other)
                 if sketches.length(ours - theirs) < _CLOSE * sketches.length(ours):
-                    yield sketches.digest(theirs)
+                    yield sketches.digest(theirs), _summary(theirs)

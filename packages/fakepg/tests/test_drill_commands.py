@@ -2,6 +2,7 @@
 
 import html
 import json
+import os
 import shlex
 import sys
 import textwrap
@@ -149,3 +150,20 @@ for _, (x, y) in zip(range(2), DataLoader(data, 8 // world, sampler=sampler)):
     assert "The learning rates differ: 0.01 in the first run, and 0.02" in said["rate"]
     assert "The batches differ" in said["seed"]
     assert "gave the same samples" in said["loss"]
+
+
+@slow
+def test_the_packages_of_another_environment_are_not_the_users_code(cli, tmp_path, monkeypatch):
+    (folder := tmp_path / "module/site-packages").mkdir(parents=True)
+    (folder / "stopping.py").write_text("def is_low(loss):\n    return loss.item() < 1e-3\n")
+    monkeypatch.setenv("PYTHONPATH", f"{folder}:{os.environ.get('PYTHONPATH', '')}")
+    loop = """
+import stopping
+for step in range(4):
+    update(optimizer, loss := loss_of(model, step))
+    if stopping.is_low(loss):
+        break
+"""
+    done = cli("check", "--drills=branch", "train.py", script=START + PLAIN + loop)
+    assert (done.returncode, "stopping.py" in done.stdout) == (1, False), done.stdout
+    assert "if stopping.is_low(loss):" in done.stdout

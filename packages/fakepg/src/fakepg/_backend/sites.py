@@ -13,7 +13,7 @@ from typing import Literal
 
 import torch
 
-from fakepg._compat import cpython, internals
+from fakepg._compat import cpython, internals, packages
 from fakepg._model import Frame
 
 MOST_FRAMES = 12
@@ -130,11 +130,11 @@ def _site(lines: tuple[Line, ...], inner: tuple[Line, ...], phase: str | None) -
 def _folders() -> list[tuple[str, Owner]]:
     """Innermost first: torch lies in site-packages, which may lie in the standard library."""
     paths = sysconfig.get_paths()
-    packages = [*site.getsitepackages(), site.getusersitepackages(), paths["purelib"]]
+    installed = [*packages.folders(), site.getusersitepackages()]
     folders: list[tuple[str, Owner]] = [
         (os.path.dirname(torch.__file__), "machinery"),
         (os.path.dirname(os.path.dirname(__file__)), "machinery"),
-        *((folder, "library") for folder in packages),
+        *((folder, "library") for folder in installed),
         (paths["stdlib"], "machinery"),
     ]
     return [(os.path.realpath(folder) + os.sep, kind) for folder, kind in folders]

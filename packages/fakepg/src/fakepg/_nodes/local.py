@@ -18,8 +18,9 @@ class LocalFolders:
     @classmethod
     def of_job(cls, chosen: Sequence[str]) -> "LocalFolders":
         """A project or a home that lies in /tmp stands for one on a shared disk."""
-        import site  # The tracer needs neither.
-        import sysconfig
+        import sysconfig  # The tracer needs neither.
+
+        from fakepg._compat import packages
 
         table = dict.fromkeys(map(os.path.realpath, _USUAL), True)
         for usual in [*table]:
@@ -28,7 +29,7 @@ class LocalFolders:
                     top = shared[len(usual) :].split("/")[:2]
                     table[usual + "/".join(top)] = False
         table |= dict.fromkeys(map(os.path.realpath, chosen), True)
-        libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages())
+        libraries = (sysconfig.get_path("stdlib"), *packages.folders())
         return cls(table | dict.fromkeys(map(os.path.realpath, libraries), False))
 
     @classmethod

@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from fakepg._backend.core import cache
-from fakepg._compat import cpython, linux
+from fakepg._compat import cpython, linux, packages
 from fakepg._nodes.local import LocalFolders
 from fakepg._sandbox import folders, shortcuts, summary, trackers, uploads
 from fakepg._sandbox.changes import Change
@@ -264,7 +264,7 @@ def _start(stack: contextlib.ExitStack, keep: Path | None) -> DryRun:
     )
     stack.callback(tracer.communicate)
     stack.callback(tracer.kill)
-    packages = [*filter(os.path.isdir, site.getsitepackages())]
+    own = [*filter(os.path.isdir, site.getsitepackages())]
     setup = Setup(
         owner=os.getpid(),
         scratch=scratch,
@@ -274,7 +274,7 @@ def _start(stack: contextlib.ExitStack, keep: Path | None) -> DryRun:
         libraries=_libraries(),
         flag=_flag_in(scratch),
         own_cache=str(cache.directory()),
-        added={f"{each}/fakepg-dry-run.pth": _startup_file(scratch) for each in packages[:1]},
+        added={f"{each}/fakepg-dry-run.pth": _startup_file(scratch) for each in own[:1]},
     )
     _send(tracer, setup)
     if failure := _receive(tracer):
@@ -303,7 +303,7 @@ def _receive(tracer: subprocess.Popen[bytes]) -> Any:
 
 
 def _libraries() -> list[str]:
-    found = {*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *site.getsitepackages()}
+    found = {sysconfig.get_path("stdlib"), *packages.folders()}
     return sorted(each for each in found if os.path.isdir(each))
 
 

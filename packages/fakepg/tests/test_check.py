@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import pathlib
 import random
 import time
 
@@ -359,6 +360,16 @@ def test_a_checkpoint_that_one_rank_loads(part):
 
 
 # file-race
+
+
+@pytest.mark.slow
+def test_a_file_that_each_rank_touches_before_it_reads_is_no_race():
+    def job():
+        (path := pathlib.Path("trusted_list")).touch()
+        path.read_text()
+        train(DistributedDataParallel(linear()))
+
+    assert not checked(job).findings
 
 
 def write(path="shared", mode="w", text="whole"):

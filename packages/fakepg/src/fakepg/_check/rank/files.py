@@ -15,7 +15,7 @@ from typing import IO, Any, Literal
 from fakepg._backend import sites
 from fakepg._check.trace import Access, RankTrace
 from fakepg._compat import cpython, linux, training
-from fakepg._compat.patching import Patch, Unbound, applied
+from fakepg._compat.patching import Patch, Unbound, applied, around
 from fakepg._nodes.local import LocalFolders
 from fakepg._observe.events import Subscriber
 from fakepg._observe.observer import Observer
@@ -52,6 +52,9 @@ class FileLog(Subscriber):
             Patch("builtins io", "open", self._keeping_open_files, "A write lasts until the close"),
             Patch("os.path", "exists isfile", self._probing, told),
             Patch("pathlib:Path", "exists is_file", self._probing, told),
+            Patch(
+                "pathlib:Path", "touch", around(self._touch), "It opens a file, and writes nothing"
+            ),
             Patch(training.SAFETENSORS, "safe_open", self._opener, hidden, is_lazy=True),
         ]
         sys.addaudithook(self._audit)
@@ -165,6 +168,13 @@ class FileLog(Subscriber):
             return file
 
         return Unbound(open_)
+
+    def _touch(self, real: Any, *args: Any, **kwargs: Any) -> None:
+        self._here.is_busy = True
+        try:
+            real(*args, **kwargs)
+        finally:
+            self._here.is_busy = False
 
     def _probing(self, real: Any) -> Any:
         @functools.wraps(real)

@@ -262,6 +262,13 @@ def test_a_change_to_an_installed_library_is_seen_and_does_not_last(work):
     assert (made.name, made.exists()) == ("from_a_dry_run.py", False)
 
 
+def test_a_librarys_bytecode_is_kept_under_a_prefix_too(work, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(sys, "pycache_prefix", str(prefix := tmp_path_factory.mktemp("bytecode")))
+    code = "open('own.py', 'w').close(); import own, wave"
+    python(code, PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=str(prefix))
+    assert [len([*prefix.rglob(f"{name}.*.pyc")]) for name in ("wave", "own")] == [1, 0]
+
+
 def test_the_way_past_the_tracer_is_only_for_reading(work):
     code = f"import os; os.open('{work}/old/model.pt', os.O_TRUNC, dir_fd={shortcuts.UNSEEN})"
     assert python(f"{code}; print(os.path.getsize('old/model.pt'))") == "0\n"

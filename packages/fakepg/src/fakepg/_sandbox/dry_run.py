@@ -271,9 +271,9 @@ def _start(stack: contextlib.ExitStack, keep: Path | None) -> DryRun:
         shared_memory=in_memory,
         directory=os.getcwd(),
         variables=dict(os.environ),
-        libraries=_libraries(),
+        libraries=[*_libraries(), *_bytecode_folders()],
         flag=_flag_in(scratch),
-        own_cache=str(cache.directory()),
+        caches=[str(cache.directory()), *_bytecode_folders()],
         added={f"{each}/fakepg-dry-run.pth": _startup_file(scratch) for each in own[:1]},
     )
     _send(tracer, setup)
@@ -307,10 +307,16 @@ def _libraries() -> list[str]:
     return sorted(each for each in found if os.path.isdir(each))
 
 
+def _bytecode_folders() -> list[str]:
+    """Those of the libraries, where PYTHONPYCACHEPREFIX keeps that apart from them."""
+    prefix = sys.pycache_prefix
+    return [os.path.abspath(prefix) + each for each in _libraries()] if prefix else []
+
+
 def _at_start_of_python(scratch: str) -> list[tuple[ModuleType, str, tuple[object, ...]]]:
     """The functions that each Python of the job calls, with their arguments."""
     return [
-        (shortcuts, "take", (_libraries(), _flag_in(scratch))),
+        (shortcuts, "take", ([*_libraries(), *_bytecode_folders()], _flag_in(scratch))),
         (uploads, "block", (_notes_in(scratch),)),
     ]
 

@@ -37,7 +37,8 @@ class Setup(NamedTuple):
     libraries: Sequence[str]
     flag: str
     """A file of one byte, to set once the job has changed one of the libraries."""
-    own_cache: str
+    caches: Sequence[str]
+    """Beside those of downloads."""
     added: Mapping[str, str]
     """The text of files that the job is to find, by path."""
 
@@ -77,7 +78,8 @@ class _Server:
         self._files = Files(self._layer, self._real, folders, machine)
         self._tracer = Tracer(self._files, machine)
         self._real.add_caches(setup.variables, self._directory)
-        self._real.add_cache(_resolved(setup.own_cache))
+        for cache in setup.caches:
+            self._real.add_cache(_resolved(cache))
         self.share(setup.scratch)
         self.share(setup.shared_memory)
         self._added = {_resolved(path): text for path, text in setup.added.items()}

@@ -19,7 +19,7 @@ state, batches = saved(), loader(4)
 state and state.update(average={name: each.cuda() for name, each in state["average"].items()})
 torch.manual_seed(rank)
 for name in [*filter(state.get, parts.keys() - lost)]:
-    parts[name].load_state_dict(state[name])
+    parts[name].load_state_dict(state[name])  # here
 start = state.get("step", 0)
 if state and "random" not in lost:
     torch.cuda.set_rng_state(state["random"][rank])
@@ -52,6 +52,8 @@ def test_it_names_what_the_resumed_job_lacks(monkeypatch, lost, what, step, seve
     found = only_finding("resume", WHOLE)
     assert (found.kind, found.severity, found.step) == ("lost-state", severity, step)
     assert what in found.summary
+    is_saved = lost in ("scheduler", "optimizer", "scaler")
+    assert ("load_state_dict" in found.source.code) == is_saved
     assert found.repeat == "fakepg check --nproc-per-node=2 --drills=resume train.py broken"
 
 

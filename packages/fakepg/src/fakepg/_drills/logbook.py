@@ -1,11 +1,13 @@
 """What a rank tells the drills, as plain data."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fakepg._check.trace import Array, Key, Stack
 from fakepg._model import Frame
 from fakepg._model.variation import Choice, DrawKey, Place
+
+Part = Literal["optimizer", "scheduler", "scaler"]
 
 
 class Line(NamedTuple):
@@ -145,6 +147,8 @@ class Logbook:
 
     save_steps: dict[int, Stack] = field(default_factory=dict)
     """The steps that a save has followed, each with the first one's line."""
+    saved_parts: set[Part] = field(default_factory=set)
+    """Those whose `state_dict` has been taken since the first step."""
     checkpoint_times: list[int] = field(default_factory=list)
     """When each checkpoint that it read before its first step was written, in nanoseconds."""
     loads: list[tuple[str, Stack]] = field(default_factory=list)

@@ -11,7 +11,7 @@ import numpy as np
 from fakepg._check import sketches
 from fakepg._check.trace import Array, Key
 from fakepg._drills.bench import Trial
-from fakepg._drills.logbook import Attempt, StepState, Summary
+from fakepg._drills.logbook import Attempt, Part, StepState, Summary
 from fakepg._model import Evidence, text
 
 EXACT = 1e-5
@@ -53,6 +53,8 @@ class Loss:
     severity: str = "error"
     parameters: tuple[str, ...] = ()
     evidence: tuple[Evidence, ...] = ()
+    part: Part | None = None
+    """Whose `state_dict` has it."""
 
 
 class _Pair(NamedTuple):
@@ -166,7 +168,7 @@ def _state(pairs: Sequence[_Pair], step: int) -> Loss | None:
         return None
     names, entries = _names(key for key, _ in keys), [*dict.fromkeys(name for _, name in keys)]
     row = Evidence("state", f"{text.names(entries)}, of {text.names(names, 4)}")
-    return Loss(_OTHER_STATE, step, _ranks(lost), _OPTIMIZER, parameters=names, evidence=(row,))
+    return Loss(_OTHER_STATE, step, _ranks(lost), _OPTIMIZER, "error", names, (row,), "optimizer")
 
 
 def _rates(control: Trial, resumed: Trial, after: int, count: int) -> Iterator[Loss]:
@@ -180,7 +182,8 @@ def _rates(control: Trial, resumed: Trial, after: int, count: int) -> Iterator[L
             rows = [Evidence("learning rate", f"{theirs:.6g}, where it would have been {ours:.6g}")]
             if stack := resumed.books[ranks[0]].scheduler_made_at:
                 rows.append(Evidence("scheduler made at", stack=stack))
-            yield Loss("another learning rate", after + index + 1, ranks, _RATE, evidence=(*rows,))
+            step, what = after + index + 1, "another learning rate"
+            yield Loss(what, step, ranks, _RATE, evidence=(*rows,), part="scheduler")
 
 
 def _average(control: Trial, resumed: Trial, after: int) -> Loss | None:
@@ -224,7 +227,8 @@ def _scale(pairs: Sequence[_Pair], step: int) -> Loss | None:
     if not found or None in (scales := next(iter(found.values()))):
         return None
     row = Evidence("loss scale", f"{scales[1]:g}, where it would have been {scales[0]:g}")
-    return Loss("another loss scale", step, (*found,), _SCALE, "warning", evidence=(row,))
+    what, ranks = "another loss scale", (*found,)
+    return Loss(what, step, ranks, _SCALE, "warning", evidence=(row,), part="scaler")
 
 
 def _gradients(

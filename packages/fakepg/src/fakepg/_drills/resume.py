@@ -18,6 +18,10 @@ _NEEDS_FLAG = (
     "started again after its save, the job loads no checkpoint. If it takes arguments to resume, "
     'pass them as `--resume-args "..."`.'
 )
+_NOT_LOADED = (
+    "The job takes the {}'s `state_dict()`, and does not get it back. Load it on every rank, once "
+    "both the optimizer and the scheduler have been made. If it is sharded, save every rank's."
+)
 _NOT_ATOMIC = (
     "Save under a temporary name, and then give the file its own with `os.replace`. For a folder, "
     "resume only from one that has been marked as whole."
@@ -111,11 +115,17 @@ def judge(bench: Bench, resumed: Trial, after: int, saved_at: Stack) -> Iterator
         )
         return
     errors = [each for each in bench.new_findings(resumed) if each.severity == "error"]
+    when = f"resumed after step {after}"
     for each in errors:
-        yield replace(each, summary=f"resumed after step {after}: {each.summary}")
+        yield replace(each, summary=f"{when}: {each.summary}")
     for loss in restoring.losses(bench.control, resumed, after):
-        if not (errors and loss.severity == "error"):
-            yield _finding(loss, f"resumed after step {after}", lines)
+        if errors and loss.severity == "error":
+            continue
+        if any(loss.part in book.saved_parts for book in bench.control.books.values()):
+            loss = replace(loss, advice=_NOT_LOADED.format(loss.part))
+            yield _finding(loss, when, [*reversed(lines[1:]), lines[0]])
+        else:
+            yield _finding(loss, when, lines)
 
 
 def _lines(control: Trial, resumed: Trial, saved_at: Stack) -> list[Evidence]:

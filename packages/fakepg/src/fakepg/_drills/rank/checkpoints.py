@@ -1,6 +1,7 @@
 """Tells the keeper of a control run's saves, and notes what any run loads before its first step."""
 
 import contextlib
+import functools
 import os
 import stat
 import threading
@@ -14,10 +15,20 @@ from fakepg._backend import sites
 from fakepg._compat import training
 from fakepg._compat.patching import Patch, around
 from fakepg._drills.keeper import Saving
-from fakepg._drills.logbook import Logbook
+from fakepg._drills.logbook import Logbook, Part
 from fakepg._drills.rank.loaders import Loaders
 from fakepg._model.variation import Variation
 from fakepg._observe.events import Load, Subscriber
+
+_SCHEDULER = "torch.optim.lr_scheduler:LRScheduler"
+_PARTS: dict[str, Part] = {
+    "torch.optim:Optimizer": "optimizer",
+    _SCHEDULER: "scheduler",
+    "torch.optim.lr_scheduler:LambdaLR": "scheduler",
+    "torch.optim.lr_scheduler:SequentialLR": "scheduler",
+    "torch.amp:GradScaler": "scaler",
+}
+_WHOSE = "It tells a fault of the save from one of the load"
 
 
 class Checkpoints(Subscriber):
@@ -34,17 +45,18 @@ class Checkpoints(Subscriber):
         self._ask_keeper = None
 
     def patches(self) -> list[Patch]:
-        why, scheduler = (
-            "A drill stops the job after a save",
-            "torch.optim.lr_scheduler:LRScheduler",
-        )
+        why = "A drill stops the job after a save"
         return [
             Patch(*training.OPEN_ANY_ARCHIVE, around(self._open), why),
             *(
                 Patch(module, "async_save", around(self._save_later), why, is_lazy=True)
                 for module in training.ASYNC_SAVERS
             ),
-            Patch(scheduler, "__init__", around(self._make_scheduler), "A finding may name it"),
+            Patch(_SCHEDULER, "__init__", around(self._make_scheduler), "A finding may name it"),
+            *(
+                Patch(owner, "state_dict", around(functools.partial(self._take, part)), _WHOSE)
+                for owner, part in _PARTS.items()
+            ),
         ]
 
     def _open(self, real: Any, *args: Any, **kwargs: Any) -> Any:
@@ -61,6 +73,11 @@ class Checkpoints(Subscriber):
     def _make_scheduler(self, real: Any, *args: Any, **kwargs: Any) -> None:
         self._book.scheduler_made_at = sites.current().stack
         real(*args, **kwargs)
+
+    def _take(self, part: Part, real: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._book.steps:
+            self._book.saved_parts.add(part)
+        return real(*args, **kwargs)
 
     def saving(self, path: Any) -> None:
         self._saving()

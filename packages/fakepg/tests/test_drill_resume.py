@@ -239,3 +239,28 @@ def test_a_rank_may_resume_with_the_average_of_the_one_that_saves():
     found = only_finding("resume", AVERAGES)
     assert (found.severity, found.ranks) == ("warning", (1,))
     assert "another average" in found.summary
+
+
+REDUCES_IN_ITS_STEP = """
+class Averaging(torch.optim.AdamW):
+    def step(self):
+        for each in model.parameters():
+            dist.all_reduce(each.grad, dist.ReduceOp.AVG)
+        super().step()
+
+def save_slowly(state):
+    if rank == 0:
+        torch.save(state["model"], f"model-{state['step']}.pt")
+        time.sleep(1)
+    torch.save(state, f"rank-{rank}-{state['step']}.pt")
+
+model = network()
+optimizer = Averaging(model.parameters(), 0.01)
+def newest():
+    return torch.load(f"rank-{rank}-3.pt", "cpu") if os.path.exists("model-3.pt") else {}
+"""
+
+
+@slow
+def test_a_save_is_whole_although_a_rank_reaches_its_next_step_first():
+    holds("resume", REDUCES_IN_ITS_STEP, resuming("save_slowly(state)", "newest()"))

@@ -1,12 +1,13 @@
 """Keeps a control run's files as they stand after its saves, and in the middle of one.
 
-The first rank to reach the next update decides the moment. Its gradients depend on every rank, so
-each has finished the save, and none has begun the next.
+The first rank to end the next update decides the moment. Its weights depend on every rank, also
+where the optimizer reduces the gradients. So each has ended the save, and none has begun another.
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fakepg._model import Frame
 from fakepg._sandbox.dry_run import Sandbox
@@ -43,19 +44,26 @@ class Save:
     is_distributed: bool = False
     is_late: bool = False
     files: int | None = None
-    """The sandbox's snapshot, once the next step has begun."""
+    """The sandbox's snapshot, once the next update has ended."""
     ended: int = 0
     """This and `began` are in nanoseconds, as files' times are."""
     files_within: int | None = None
-    """A snapshot from just after it opened its first file, if its line had saved before."""
+    """A snapshot from just after it opened a file, if its line had saved before."""
+    opened_at: Stack = ()
 
 
 class Keeper:
     def __init__(self, sandbox: Sandbox) -> None:
         self.saves: list[Save] = []
         self._sandbox, self._lines = sandbox, dict[tuple[Stack, bool], int]()
+        self.services: dict[str, Callable[[int, Any], object]] = {
+            "saving": self._saving,
+            "step_began": self._step_began,
+            "update_ended": self._update_ended,
+        }
+        """Each takes the rank that asks, and one argument."""
 
-    def saving(self, rank: int, saving: Saving) -> None:
+    def _saving(self, rank: int, saving: Saving) -> None:
         step, stack = saving.step, saving.stack
         is_new = self._lines.setdefault((stack, False), step) == step
         is_first_late = saving.is_late and self._lines.setdefault((stack, True), step) == step
@@ -69,11 +77,13 @@ class Keeper:
         save.is_distributed |= saving.is_distributed
         save.is_late |= saving.is_late
         if saving.is_open and not is_new and all(each.files_within is None for each in self.saves):
-            save.files_within = self._sandbox.snapshot()
+            save.files_within, save.opened_at = self._sandbox.snapshot(), stack
 
-    def step_began(self, rank: int, step: int) -> bool:
+    def _step_began(self, rank: int, step: int) -> bool:
         """Gives whether the rank is to note the step in detail."""
+        return any(0 < step - each.step <= DETAILED_STEPS for each in self.saves)
+
+    def _update_ended(self, rank: int, step: int) -> None:
         for save in self.saves:
             if save.files is None and save.step < step:
                 save.ended, save.files = time.time_ns(), self._sandbox.snapshot()
-        return any(0 < step - each.step <= DETAILED_STEPS for each in self.saves)

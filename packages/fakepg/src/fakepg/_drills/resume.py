@@ -204,7 +204,10 @@ def _killed_while_saving(bench: Bench, loaded: Save, notes: list[str]) -> list[F
         "checkpoint that it can resume from",
         step=save.step,
         ranks=tuple(sorted(save.ranks)),
-        evidence=(Evidence("saved at", stack=save.stack), Evidence("started again", f"it {then}")),
+        evidence=(
+            Evidence("killed at", stack=save.opened_at),
+            Evidence("started again", f"it {then}"),
+        ),
         advice=_NOT_ATOMIC,
     )
     return [finding]

@@ -163,7 +163,7 @@ class Ranks(Processes[Rank]):
             reply(self.pace.turn(*details))
             return
         if service == "keeper":
-            tell = self.keeper.saving if details[0] == "saving" else self.keeper.step_began
+            tell = self.keeper.services[details[0]]
             reply(tell(rank.number, *details[1:]))
             return
         if service == INIT:

@@ -18,7 +18,7 @@ from fakepg._drills.keeper import Saving
 from fakepg._drills.logbook import Logbook, Part
 from fakepg._drills.rank.loaders import Loaders
 from fakepg._model.variation import Variation
-from fakepg._observe.events import Load, Subscriber
+from fakepg._observe.events import Load, Subscriber, Update
 
 _SCHEDULER = "torch.optim.lr_scheduler:LRScheduler"
 _PARTS: dict[str, Part] = {
@@ -106,6 +106,10 @@ class Checkpoints(Subscriber):
         for future in futures:
             future.exception()  # It waits. An error is for the script to find.
         return bool(self._ask_keeper("step_began", step))
+
+    def update_ended(self, update: Update) -> None:
+        if self._ask_keeper and update.begins_step:
+            self._ask_keeper("update_ended", update.step)
 
     def before_read(self, path: str) -> None:
         """A resumed job may save over its checkpoint before its first step."""

@@ -106,8 +106,9 @@ def _run(
         if why := _obstacle(ran, faults):
             ran.jobs[number] = drilling.without_drills(result, config, beginning, why)
         else:
-            ran.jobs[number] = drilling.drilled_command(
-                result, words, config, beginning, sandbox, command, worlds.notice
+            jobs = functools.partial(drilling.jobs_of_command, words)
+            ran.jobs[number] = drilling.drilled(
+                result, config, beginning, sandbox, jobs, command, worlds.notice
             )
         show(number, ran.jobs[number])
     if refusals:

@@ -138,8 +138,8 @@ def _with_restarts(
 ) -> int:
     from fakepg._world import drilling, forking, stand_ins
 
-    def quietly(script: Script, given: Config) -> "Result":
-        return forking.run(script, given, template, outputs.sandbox, lambda notice: None)
+    def quietly(body: Callable[[], object], given: Config) -> "Result":
+        return forking.run(body, given, template, outputs.sandbox, lambda notice: None)
 
     def attempt(given: Config) -> "Result":
         return forking.run(script, given, template, outputs.sandbox, worlds.notice)

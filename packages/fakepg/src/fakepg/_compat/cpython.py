@@ -18,6 +18,7 @@ from typing import Any
 
 frame_at = sys._getframe
 EXIT_AT_ONCE = ("os", "_exit")
+READ_VARIABLE = ("os:_Environ", "__getitem__")
 RUN_THREAD = ("threading:Thread", "_bootstrap_inner")
 
 

@@ -5,6 +5,7 @@ import functools
 import importlib.abc
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -61,12 +62,34 @@ def apply_for_good(patches: Iterable[Patch]) -> None:
 
 def _apply(patch: Patch, stack: contextlib.ExitStack) -> None:
     for owner, name in () if versions.release() in patch.lacked_by else _targets(patch):
-        replacement = patch.replace(getattr(owner, name, None))
+        replacement = patch.replace(real := getattr(owner, name, None))
         if name in vars(owner):
             stack.callback(setattr, owner, name, vars(owner)[name])
         else:
             stack.callback(delattr, owner, name)
         setattr(owner, name, replacement)
+        if isinstance(owner, ModuleType):
+            _follow(real, replacement, stack)
+
+
+_aliases: dict[int, list[tuple[dict[str, Any], str]]] = {}
+"""By a function's id, the modules' variables that hold it."""
+
+
+def follow_imports_of(modules: Iterable[object]) -> None:
+    """Later patches also reach what these have imported by name, as if they had come first."""
+    for names in (vars(each) for each in modules if isinstance(each, ModuleType)):
+        for name, value in names.items():
+            if callable(value):
+                _aliases.setdefault(id(value), []).append((names, name))
+
+
+def _follow(real: object, replacement: object, stack: contextlib.ExitStack) -> None:
+    for names, name in _aliases.get(id(real), ())[:]:
+        if names.get(name) is real:
+            names[name] = replacement
+            stack.callback(names.__setitem__, name, real)
+            _aliases.setdefault(id(replacement), []).append((names, name))
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):

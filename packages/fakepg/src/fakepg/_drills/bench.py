@@ -1,12 +1,13 @@
 """Gives the drills their runs of a job."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from fakepg._drills.keeper import Save
-from fakepg._drills.logbook import Logbook
+from fakepg._drills.logbook import Imports, Logbook
 from fakepg._model import Config, Finding, Report, WorldError, text
 from fakepg._model.precision import tolerance
 from fakepg._model.values import Values
@@ -15,6 +16,7 @@ from fakepg._sandbox.dry_run import Sandbox
 
 FIRST_STEPS = 6
 """The control notes these in detail."""
+_WARM_STEPS = 2
 
 
 class Skipped(Exception):
@@ -76,12 +78,16 @@ class Job:
     """The sandbox's snapshot that it starts from."""
     is_reshapeable: bool = True
     """Whether the `Config` decides its ranks and nodes."""
+    warm: Callable[[Sequence[Imports]], Launch | None] = lambda imports: None
+    """Gives a way to run it whose ranks start with those libraries imported."""
 
 
 class Bench:
     def __init__(self, job: Job, first: Report, sandbox: Sandbox) -> None:
         """`job.config.steps` is as far as any run goes."""
         self.job, self.config, self.first, self.sandbox = job, job.config, first, sandbox
+        self.warmed: Job | None = None
+        """While it is set, the runs on the job's own nodes are this one's."""
 
     def run(
         self,
@@ -91,8 +97,26 @@ class Bench:
         **changes: Any,
     ) -> Trial:
         """`changes` are of the `Config`. With `checks`, the report has the cheaper findings."""
-        self.sandbox.go_to(self.job.files if files is None else files)
-        return self.job.launch(replace(self.config, variation=variation, **changes), words)
+        config = replace(self.config, variation=variation, **changes)
+        job = self.warmed if self.warmed and config.nodes == self.config.nodes else self.job
+        self.sandbox.go_to(job.files if files is None else files)
+        return job.launch(config, words)
+
+    def warm_up(self) -> None:
+        """Ranks that start with their libraries must take the control's first steps exactly."""
+        imports = [book.imports for book in self.control.books.values() if book.imports]
+        self.sandbox.go_to(self.job.files)
+        if len(imports) == self.config.world_size and (launch := self.job.warm(imports)):
+            self.warmed = replace(self.job, launch=launch, files=self.sandbox.snapshot())
+            steps = min(_WARM_STEPS, self.control.steps)
+            trial = self.run(Variation(detailed_steps=steps), checks=True, steps=steps)
+            if trial.ending != "finished" or _masses(trial, steps) != _masses(self.control, steps):
+                self.warmed = None
+
+    def cold(self) -> "Bench":
+        """One whose ranks import their libraries themselves, as they must to show an error."""
+        (bench := copy.copy(self)).warmed = None
+        return bench
 
     def limit(self, steps: int) -> int:
         return min(steps, self.config.steps or steps)
@@ -115,6 +139,19 @@ def summary_of(failure: Finding) -> str:
         return failure.summary
     message = failure.evidence[0].about.partition(": ")[2].partition("\n")[0]
     return f"{failure.summary} ({text.plain(message)})" if message else failure.summary
+
+
+def _masses(trial: Trial, steps: int) -> dict[int, list[list[float]]]:
+    return {
+        rank: [
+            [
+                *state.rates,
+                *(each.mass for each in (*state.weights.values(), *state.gradients.values())),
+            ]
+            for state in book.steps[:steps]
+        ]
+        for rank, book in trial.books.items()
+    }
 
 
 def _kinds(*reports: Report) -> set[str]:

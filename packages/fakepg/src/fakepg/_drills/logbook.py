@@ -100,6 +100,17 @@ class Draw(NamedTuple):
     pickled: bytes | None
 
 
+class Imports(NamedTuple):
+    """What a rank has imported by its first step."""
+
+    modules: list[str]
+    """Those of installed packages, in their order."""
+    path: list[str]
+    at_start: dict[str, str]
+    at_step: dict[str, str]
+    """These two are its variables."""
+
+
 @dataclass
 class Model:
     """What the first step has shown of the model and its loss."""
@@ -129,6 +140,7 @@ class Logbook:
     is_cut_short: bool = False
     dtypes: set[str] = field(default_factory=set)
     model: Model = field(default_factory=Model)
+    imports: Imports | None = None
     has_loader: bool = False
     batches: dict[Frame | None, list[Batch]] = field(default_factory=dict)
     """In a steady run, the first ones of each loader, by the line that made it."""

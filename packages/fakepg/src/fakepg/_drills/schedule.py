@@ -38,6 +38,7 @@ def run(
         else:
             cause = bench.control.cause() if bench else "it has no launcher"
             return _given_up(first, config, f"the job does not run a second time: {cause}.")
+        bench.warm_up()
         for name in (each for each in _DRILLS if each in config.drills):
             progress(name)
             drill, findings = _conclude(name, bench)
@@ -73,6 +74,8 @@ def _given_up(report: Report, config: Config, why: str) -> Report:
 def _conclude(name: str, bench: Bench) -> tuple[Drill, list[Finding]]:
     try:
         conclusion = _DRILLS[name](bench)
+        if bench.warmed and any(each.severity == "error" for each in conclusion.findings):
+            conclusion = _DRILLS[name](bench.cold())
     except Skipped as why:
         return Drill(name, "skipped", str(why)), []
     except Undecided as why:

@@ -5,8 +5,9 @@ Threads would share module globals, random state and DTensor's caches, and a fre
 threads or CUDA, whose threads a fork leaves behind.
 
 It takes ("begin",) with a job's files, ("start", ranks) with perhaps a file for their output, and
-("kill",), which it answers with ("stopped",). It reports ("started", rank, pid) with the rank's
-link and pipes, ("unforked", rank, why) and ("exited", rank, status).
+("kill",), which it answers with ("stopped",). It answers ("import",), which has a file of
+libraries and one for the result, with ("imported",). It reports ("started", rank, pid) with the
+rank's link and pipes, ("unforked", rank, why) and ("exited", rank, status).
 """
 
 import collections
@@ -120,6 +121,8 @@ class _Server:
                 (request, *details), files = receive(self._socket)
                 if request == "begin":
                     self._begin(*files)
+                elif request == "import":
+                    self._import(*files)
                 elif request == "start":
                     self._files += files
                     self._unstarted.extend((number, files) for number in details[0])
@@ -138,6 +141,14 @@ class _Server:
         self._main = module.main
         self._surroundings.inherit()
         self._around_forks.enter_context(module.around_forks(self._job))
+
+    def _import(self, order: int, reply: int) -> None:
+        from fakepg._launch import warming
+
+        os.dup2(1, 2)  # Neither a drill nor its imports print anything.
+        with open(order, "rb") as given, open(reply, "wb") as answer:
+            pickle.dump(warming.import_all(pickle.load(given)), answer)
+        send(self._socket, "imported")
 
     def _start(self, number: int, output: list[int]) -> None:
         pairs = [[end.detach() for end in socket.socketpair()]]

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import json
 import os
+import pickle
 import select
 import shutil
 import signal
@@ -12,10 +13,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from fakepg._compat import linux
 from fakepg._launch import forkserver
+
+if TYPE_CHECKING:
+    from fakepg._launch.warming import Imported, Libraries
 
 
 class Template:
@@ -25,7 +29,7 @@ class Template:
         self.socket = connection
         self.folder = folder
         """For the ranks' temporary files. Each side removes it, in case the other is killed."""
-        self._process = process
+        self.process = process
         _open.add(self)
 
     @classmethod
@@ -68,6 +72,20 @@ class Template:
         with contextlib.suppress(ConnectionError):  # It has ended, and `receive` says so.
             forkserver.send(self.socket, *request, files=files)
 
+    def import_all(self, libraries: "Libraries", seconds: float | None) -> "Imported | None":
+        """None if it has died of that, or has taken too long."""
+        with tempfile.TemporaryFile() as order, tempfile.TemporaryFile() as reply:
+            pickle.dump(libraries, order)
+            order.seek(0)
+            self.send("import", files=[order.fileno(), reply.fileno()])
+            with contextlib.suppress(ConnectionError):
+                if select.select([self.socket], [], [], seconds)[0]:
+                    forkserver.receive(self.socket)
+                    reply.seek(0)
+                    return cast("Imported", pickle.load(reply))
+        os.kill(self.process, signal.SIGKILL)
+        return None
+
     def is_idle(self) -> bool:
         if self not in _open:
             return False
@@ -81,8 +99,8 @@ class Template:
             _open.discard(self)
             self.socket.close()
             with contextlib.suppress(ChildProcessError, ProcessLookupError):
-                os.kill(self._process, signal.SIGTERM)  # It may still be importing.
-                os.waitpid(self._process, 0)
+                os.kill(self.process, signal.SIGTERM)  # It may still be importing.
+                os.waitpid(self.process, 0)
             shutil.rmtree(self.folder, ignore_errors=True)
 
 

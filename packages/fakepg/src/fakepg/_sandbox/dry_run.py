@@ -53,8 +53,12 @@ class Entrance:
 
     def enter(self) -> None:
         """For a process that runs the job's Python itself. Call it in the main thread."""
-        self.before_exec()
+        from fakepg._sandbox import entrance
+
         os.environ.update(self.variables(os.environ))
+        if entrance.tracer_of_this_process() == self.tracer:
+            return  # It is a fork of a process that has entered.
+        self.before_exec()
         for module, function, arguments in _at_start_of_python(self.scratch):
             getattr(module, function)(*arguments)
 
@@ -103,6 +107,9 @@ class Sandbox:
     def go_to(self, snapshot: int) -> None:
         """End the job's processes, and put the files back as they were then."""
         raise DryRunError("only a dry run can put its files back")
+
+    def spare(self, process: int) -> None:
+        """That process is fakepg's own, and lives on when the job's are ended."""
 
     def summary(self) -> list[str]:
         """Of the first run. It ends the job's processes, and keeps the files if that is wanted."""
@@ -174,6 +181,9 @@ class DryRun(Sandbox):
 
     def go_to(self, snapshot: int) -> None:
         self._ask("restore", snapshot)
+
+    def spare(self, process: int) -> None:
+        self._ask("spare", process)
 
     def write(self, file: Path, write: Callable[[Path], None]) -> None:
         from fakepg._sandbox import entrance

@@ -180,6 +180,9 @@ class _Server:
         self._layer.restore(number)
         self._files.empty_nodes()
 
+    def spare(self, process: int) -> None:
+        self._tracer.spared = process
+
     def refused(self) -> list[str]:
         return [*self._files.writes.refused]
 

@@ -35,6 +35,7 @@ class Tracer:
         self._files, self._machine, self._tracing = files, machine, ptrace.Tracing(machine)
         self._names = {each.number(machine): name for name, each in SYSCALLS.items()}
         self.threads: set[int] = set()
+        self.spared: int | None = None
         self._waiting: collections.deque[_Stopped] = collections.deque()
         self._at_exit: dict[int, Callable[[int], None]] = {}
         self._in_flight: set[int] = set()
@@ -178,9 +179,10 @@ class Tracer:
         self._tracing.resume_until_exit_of_call(thread)
 
     def kill(self) -> None:
-        """End every process, and wait for that."""
-        while self.threads:
-            for thread in [*self.threads]:
+        """End every process but the spared one, and wait for that."""
+        spared = f"/proc/{self.spared}/task/"
+        while left := [each for each in self.threads if not os.path.exists(f"{spared}{each}")]:
+            for thread in left:
                 try:
                     os.kill(thread, signal.SIGKILL)
                 except ProcessLookupError:

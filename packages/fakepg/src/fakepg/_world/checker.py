@@ -3,7 +3,7 @@
 import functools
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from fakepg._compat import versions
@@ -75,7 +75,7 @@ def check(
     with sandbox_for(dry_run, keep_files) as sandbox:
         beginning = drilling.Beginning.of(config, sandbox)
 
-        def run(script: Script, given: Config) -> Result:
+        def run(script: Callable[[], object], given: Config) -> Result:
             return spawn.run_warm(script, given, sandbox)
 
         result, config = stand_ins.until_served(

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fakepg._launch import Template, capture, preload
 from fakepg._launch.output import has_terminal
@@ -20,7 +20,9 @@ from fakepg._world import commands, forking
 from fakepg._world.result import Result, ended_by
 
 if TYPE_CHECKING:
-    from fakepg._drills.bench import Job, Trial
+    from fakepg._drills.bench import Job, Launch, Trial
+    from fakepg._drills.logbook import Imports
+    from fakepg._world.warm import Fork
 
 _WHOLE_SECONDS = 30
 """A job that trains for longer is drilled as far as it got by then, or to its milestones."""
@@ -43,6 +45,16 @@ class Beginning:
         return cls(sandbox.snapshot() if has_files else None, time.monotonic())
 
 
+class Setting(NamedTuple):
+    """What the drills' runs start from."""
+
+    config: Config
+    files: int
+    sandbox: Sandbox
+    stack: contextlib.ExitStack
+    """It is closed after the last drill."""
+
+
 def obstacle(first: Result, config: Config, beginning: Beginning) -> str | None:
     """Why a job gets no drills."""
     if beginning.files is None:
@@ -62,31 +74,16 @@ def without_drills(first: Result, config: Config, beginning: Beginning, why: str
     return replace(first, report=replace(first.report, drills=drills))
 
 
-def drilled_command(
-    first: Result,
-    words: Sequence[str],
-    config: Config,
-    beginning: Beginning,
-    sandbox: Sandbox,
-    command: Callable[[str], str],
-    notice: Callable[[str], None],
-) -> Result:
-    """As `drilled`, for the one job of a command."""
-    with contextlib.ExitStack() as stack:
-        jobs = functools.partial(_jobs_of_command, words, sandbox, stack)
-        return drilled(first, config, beginning, sandbox, jobs, command, notice)
-
-
 def drilled(
     first: Result,
     config: Config,
     beginning: Beginning,
     sandbox: Sandbox,
-    jobs: Callable[[Config, int], Iterable["Job"]],
+    jobs: Callable[[Setting], Iterable["Job"]],
     command: Callable[[str], str],
     notice: Callable[[str], None],
 ) -> Result:
-    """`jobs` is given the drills' `Config` and files. `command` repeats the drill of that name."""
+    """`jobs` gives ways to run it again. `command` repeats the drill of that name."""
     if not config.drills or obstacle(first, config, beginning):
         return without_drills(first, config, beginning)
     from fakepg._drills import schedule  # A run without drills need not import them.
@@ -113,8 +110,9 @@ def drilled(
 
     sandbox.summary()
     try:
-        ways = jobs(quiet, beginning.files)
-        report = schedule.run(first.report, config, ways, sandbox, command, progress)
+        with contextlib.ExitStack() as stack:
+            ways = jobs(Setting(quiet, beginning.files, sandbox, stack))
+            report = schedule.run(first.report, config, ways, sandbox, command, progress)
     except KeyboardInterrupt as interrupt:
         return replace(first, report=ended_by(first.report, interrupt), ending=interrupt)
     return replace(first, report=report)
@@ -127,25 +125,42 @@ def _horizon(first: Result) -> int | None:
     return None if wanted >= steps and not first.is_cut_short else min(wanted, steps)
 
 
-def job_of(run: Run, config: Config, files: int, is_reshapeable: bool = True) -> "Job":
+def _forked(
+    body: Callable[[Sequence[str]], Callable[[], Any]],
+    fork: "Fork",
+    preload: Sequence[str],
+    setting: Setting,
+) -> "Job":
+    """`body` gives what each rank runs, for the words that are added to the script's."""
+    from fakepg._drills.bench import Job
+    from fakepg._world import warm
+
+    def launch(fork: "Fork") -> "Launch":
+        return functools.partial(_trial, lambda config, words: fork(body(words), config))
+
+    def warmed(imports: Sequence["Imports"]) -> "Launch | None":
+        found = warm.forks(imports, setting.config, preload, setting.sandbox, setting.stack)
+        return launch(found) if found else None
+
+    return Job(launch(fork), setting.config, setting.files, warm=warmed)
+
+
+def forked_job(script: Script, fork: "Fork", setting: Setting) -> list["Job"]:
+    def body(words: Sequence[str]) -> Script:
+        return replace(script, arguments=[*script.arguments, *words])
+
+    return [
+        _forked(
+            body, fork, preload.modules_for(script, replace(setting.config, checks=True)), setting
+        )
+    ]
+
+
+def jobs_of_command(words: Sequence[str], setting: Setting) -> Iterator["Job"]:
+    """Forks start at once and can have any size, so a launcher runs only to show its script."""
     from fakepg._drills.bench import Job
 
-    return Job(functools.partial(_trial, run), config, files, is_reshapeable)
-
-
-def forked_job(
-    script: Script, run: Callable[[Script, Config], Result], config: Config, files: int
-) -> list["Job"]:
-    def with_words(config: Config, words: Sequence[str]) -> Result:
-        return run(replace(script, arguments=[*script.arguments, *words]), config)
-
-    return [job_of(with_words, config, files)]
-
-
-def _jobs_of_command(
-    words: Sequence[str], sandbox: Sandbox, stack: contextlib.ExitStack, config: Config, files: int
-) -> Iterator["Job"]:
-    """Forks start at once and can have any size, so a launcher runs only to show its script."""
+    config, files, sandbox, stack = setting
     sandbox.go_to(files)
     with contextlib.suppress(ValueError):  # The script starts its own ranks.
         launch = capture.launch_of(words, config.cluster, sandbox)
@@ -154,11 +169,13 @@ def _jobs_of_command(
         modules = preload.modules_for(launch.script(0), replace(forked, checks=True))
         template = stack.enter_context(contextlib.closing(Template.started(modules)))
 
-        def fork(config: Config, words: Sequence[str]) -> Result:
-            body = functools.partial(_as_launched, launch, words)
+        def fork(body: Callable[[], Any], config: Config) -> Result:
             return forking.run(body, config, template, sandbox, lambda notice: None)
 
-        yield job_of(fork, forked, sandbox.snapshot())
+        def body(words: Sequence[str]) -> Callable[[], None]:
+            return functools.partial(_as_launched, launch, words)
+
+        yield _forked(body, fork, modules, Setting(forked, sandbox.snapshot(), sandbox, stack))
 
     def run(config: Config, added: Sequence[str]) -> Result:
         ran = commands.run([*words, *added], config, (), sandbox, lambda *_: None, lambda _: None)
@@ -167,7 +184,7 @@ def _jobs_of_command(
         failure = WorldError(f"the command exited with status {ran.status} before its job began")
         return ran.jobs.get(1) or Result(ended_by(Report(), failure), ending=failure)
 
-    yield job_of(run, config, files, is_reshapeable=False)
+    yield Job(functools.partial(_trial, run), config, files, is_reshapeable=False)
 
 
 def _as_launched(launch: capture.Launch, words: Sequence[str]) -> None:

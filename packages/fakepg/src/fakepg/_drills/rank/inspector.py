@@ -15,6 +15,7 @@ from fakepg._compat.patching import Patch, apply
 from fakepg._drills.logbook import Logbook
 from fakepg._drills.rank.checkpoints import Checkpoints
 from fakepg._drills.rank.choices import Choices
+from fakepg._drills.rank.imports import ImportLog
 from fakepg._drills.rank.inputs import LAYERS, Inputs
 from fakepg._drills.rank.loaders import Loaders
 from fakepg._drills.rank.noise import Noise
@@ -56,6 +57,8 @@ class DrilledInspector(Inspector):
                 if each:
                     self._observer.subscribers.append(each)
                     apply(each.patches(), self._stack)
+            if self._variation.is_control:
+                self._observer.subscribers.append(ImportLog(self._book))
             self._observer.after_step = self._upsets.deliver
             # It is never left, since the script may end inside a mode of its own.
             _Functions(self._call).__enter__()  # type: ignore[no-untyped-call]

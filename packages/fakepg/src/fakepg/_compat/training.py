@@ -23,7 +23,7 @@ SAVE_CHECKPOINT = ("torch.distributed.checkpoint.state_dict_saver", "_save_state
 CACHE_KEEPERS = (
     *("importlib.", "torch._inductor.", "torch._dynamo.", "torch._functorch.", "triton."),
     *("huggingface_hub.file_download.", "huggingface_hub._snapshot_download."),
-    "transformers.utils.hub.",
+    *("transformers.utils.hub.", "numba.core.caching."),
 )
 """The modules whose writes are to a cache that they keep for any number of processes."""
 SAFETENSORS = "safetensors._safetensors_rust"

@@ -131,8 +131,14 @@ def test_what_is_meant_is_named_and_is_no_finding(model, loss, named):
             "undecided",
             "same samples",
         ),
+        (
+            "torch.manual_seed(rank)"
+            + training("F.mse_loss(model(torch.cat([x, -x])), torch.rand(2 * len(x), 3).cuda())"),
+            "undecided",
+            "random",
+        ),
     ],
-    ids=["needs two", "noise", "own samples"],
+    ids=["needs two", "noise", "own samples", "noise for two views"],
 )
 def test_a_job_that_one_rank_cannot_repeat_is_not_compared(job, outcome, why):
     assert why in holds("one-rank", PLAIN, job, outcome=outcome)

@@ -44,7 +44,10 @@ class Shares:
     def joined(self) -> Feeds:
         """Each batch holds one of every copy."""
         batches = self._feeds(lambda shares: [[*each] for each in zip(*shares, strict=False)])
-        draws = {key: _joined_draws(each) for key, each in self._draws().items()}
+        # With several rows for each sample, as for two views, their order is not known.
+        sizes = {(_size(share[0]),) for each in self._shares.values() for share in each}
+        by_sample = {key: each for key, each in self._draws().items() if each[0].shape[:1] in sizes}
+        draws = {key: _joined_draws(each) for key, each in by_sample.items()}
         return Feeds(batches, {key: each for key, each in draws.items() if each})
 
     def in_turn(self) -> Feeds:

@@ -19,6 +19,7 @@ from typing import Any
 frame_at = sys._getframe
 EXIT_AT_ONCE = ("os", "_exit")
 READ_VARIABLE = ("os:_Environ", "__getitem__")
+SET_VARIABLE = (READ_VARIABLE[0], "__setitem__")
 RUN_THREAD = ("threading:Thread", "_bootstrap_inner")
 
 

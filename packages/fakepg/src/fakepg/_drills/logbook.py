@@ -105,10 +105,12 @@ class Imports(NamedTuple):
 
     modules: list[str]
     """Those of installed packages, in their order."""
+    users_modules: set[str]
     path: list[str]
-    at_start: dict[str, str]
-    at_step: dict[str, str]
-    """These two are its variables."""
+    variables: dict[str, str]
+    """As it started with them."""
+    users_variables: set[str]
+    """Those that the script has set since."""
 
 
 @dataclass

@@ -13,7 +13,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,7 +23,6 @@ from fakepg._compat import cpython, patching
 from fakepg._compat.patching import Patch, applied, around
 from fakepg._device import switch
 from fakepg._device.libraries import finder, uses
-from fakepg._drills.rank import imports
 from fakepg._model import Config
 from fakepg._rank.process import Surroundings
 
@@ -44,9 +43,9 @@ class Libraries:
     surroundings: Surroundings
     """What the ranks had in common when they started, without the user's folders on the path."""
     own_variables: Collection[str]
-    """Those that depend on the rank, or on the job's size."""
-    later_variables: Mapping[str, str]
-    """At the first step. A script may set one for a library before it imports that."""
+    """Those that depend on the rank or on the job's size, or that the script sets."""
+    users_modules: Collection[str]
+    """In a rank, these are found before a library of the same name."""
 
 
 class Imported(NamedTuple):
@@ -82,7 +81,6 @@ class _Watch:
     def __init__(self, libraries: Libraries) -> None:
         self._libraries, self._has_asked_about_gpus = libraries, False
         self._read, self._handlers = set[str](), _handlers()
-        self._packages = {name.partition(".")[0] for name in (*libraries.modules, *sys.modules)}
 
     @contextlib.contextmanager
     def watching(self) -> Iterator["_Watch"]:
@@ -114,19 +112,11 @@ class _Watch:
             importlib.import_module(name)
         except (Exception, SystemExit):
             return False
-        read, later = {*self._read}, self._libraries.later_variables
         return not (
             self._has_asked_about_gpus
-            or not read.isdisjoint(self._libraries.own_variables)
-            or any(os.environ.get(each) != later.get(each) for each in read)
+            or not self._read.isdisjoint(self._libraries.own_variables)
             or _handlers() != self._handlers
             or threading.active_count() > 1
             or any(each.has_stand_in for each in uses.so_far())
-            or self._has_new_package()
+            or not sys.modules.keys().isdisjoint(self._libraries.users_modules)
         )
-
-    def _has_new_package(self) -> bool:
-        """In a rank, the user's own module of that name may be found first."""
-        new = {name for name in sys.modules if "." not in name} - self._packages
-        self._packages |= new
-        return any(map(imports.is_installed, new))

@@ -74,13 +74,14 @@ def _with_path(path: Sequence[str], body: Callable[[], Any]) -> Any:
 def _shared_by(imports: Sequence[Imports], config: Config, sandbox: Sandbox) -> Libraries:
     first, *others = imports
     modules = {*first.modules}.intersection(*(each.modules for each in others))
-    own = {*config.variables(0), *(e for e in first.at_start if e.startswith(_OF_LAUNCHERS))}
-    own |= {name for each in others for name, _ in first.at_step.items() ^ each.at_step.items()}
-    common = {name: value for name, value in first.at_start.items() if name not in own}
+    own = {*config.variables(0), *(e for e in first.variables if e.startswith(_OF_LAUNCHERS))}
+    own |= {name for each in others for name, _ in first.variables.items() ^ each.variables.items()}
+    own = own.union(*(each.users_variables for each in imports))
+    common = {name: value for name, value in first.variables.items() if name not in own}
     return Libraries(
         modules=[name for name in first.modules if name in modules],
         config=config,
         surroundings=Surroundings(common, sandbox.entrance, os.getcwd(), path=first.path),
         own_variables=own,
-        later_variables=first.at_step,
+        users_modules=set().union(*(each.users_modules for each in imports)),
     )

@@ -53,12 +53,11 @@ class DrilledInspector(Inspector):
         with self._observer.guarded():
             # The states take the step's inputs before those start again.
             self._observer.subscribers += [self._states, self._inputs, self._noise]
-            for each in (self._loaders, self._checkpoints, self._upsets, self._steady):
+            imports = ImportLog(self._book) if self._variation.is_control else None
+            for each in (self._loaders, self._checkpoints, self._upsets, self._steady, imports):
                 if each:
                     self._observer.subscribers.append(each)
                     apply(each.patches(), self._stack)
-            if self._variation.is_control:
-                self._observer.subscribers.append(ImportLog(self._book))
             self._observer.after_step = self._upsets.deliver
             # It is never left, since the script may end inside a mode of its own.
             _Functions(self._call).__enter__()  # type: ignore[no-untyped-call]

@@ -65,7 +65,7 @@ def test_the_command_of_a_finding_repeats_it_and_a_waiver_passes(cli, tmp_path):
         ([], START + "raise KeyError", "the first run has not passed"),
         (["--no-dry-run"], FORGETS, "only in a dry run"),
         (["--inject=delay:0@1:0.01"], FORGETS, "injected"),
-        ([], START, "did not train"),
+        ([], START, "was not seen to train"),
     ],
     ids=["failed", "real files", "injected", "no step"],
 )

@@ -264,3 +264,18 @@ def newest():
 @slow
 def test_a_save_is_whole_although_a_rank_reaches_its_next_step_first():
     holds("resume", REDUCES_IN_ITS_STEP, resuming("save_slowly(state)", "newest()"))
+
+
+@slow
+def test_weights_that_are_saved_in_16_bits_are_a_warning_at_the_wrappers_caller():
+    wrapper = """
+    def save_on_master(*args):
+        rank or torch.save(*args)
+
+    def narrow(state):
+        weights = {k: v.half() if broken else v for k, v in state["model"].items()}
+        save_on_master(state | {"model": weights}, "new.pt")  # here
+        rank or os.replace("new.pt", "last.pt")
+    """
+    found = only_finding("resume", PLAIN, wrapper, resuming("narrow(state)"))
+    assert (found.severity, "rounding" in found.summary) == ("warning", True)

@@ -1,5 +1,7 @@
 """The drills `one-rank` and `nodes`: faults of a job's shape, with their correct twins."""
 
+from pathlib import Path
+
 import pytest
 from drilled import PLAIN, holds, only_finding
 from test_check import in_an_empty_folder, pytestmark  # noqa: F401
@@ -142,6 +144,16 @@ def test_what_is_meant_is_named_and_is_no_finding(model, loss, named):
 )
 def test_a_job_that_one_rank_cannot_repeat_is_not_compared(job, outcome, why):
     assert why in holds("one-rank", PLAIN, job, outcome=outcome)
+
+
+@slow
+def test_batches_of_the_users_own_class_are_joined_by_their_indices():
+    Path("pairs.py").write_text(
+        "import collections, torch\nPair = collections.namedtuple('Pair', 'x y')\n"
+        "def collate(rows):\n    return Pair(*torch.utils.data.default_collate(rows))\n"
+    )
+    job = training(MEAN, "loader(4, collate_fn=pairs.collate)")
+    assert "same gradients" in holds("one-rank", "import pairs", PLAIN, job)
 
 
 NOISY = "F.mse_loss(model(x + (noise := torch.randn_like(x))), noise[:, :3])"

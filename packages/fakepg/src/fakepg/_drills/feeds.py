@@ -13,7 +13,6 @@ from torch import Tensor
 from fakepg._drills.logbook import Batch, Draw, Logbook
 from fakepg._model import Frame
 from fakepg._model.variation import DrawKey, Feed
-from fakepg._observe import reading
 
 _FEWEST_DRAWN = 16
 """Fewer numbers may be equal by chance."""
@@ -117,24 +116,11 @@ def _joined_draws(draws: Sequence[Draw]) -> bytes | None:
 
 def _identity(batches: Sequence[Batch]) -> object:
     """A pickle has its storages' addresses in it, so equal batches have different ones."""
-    first = batches[0]
-    if first.indices is not None or first.pickled is None:
-        return repr(first.indices), _contents(first)
-    return _contents(first)
-
-
-def _contents(batch: Batch) -> tuple[bytes, ...]:
-    return tuple(each.double().numpy(force=True).tobytes() for each in _tensors(batch))
-
-
-def _tensors(batch: Batch) -> list[Tensor]:
-    return reading.tensors_of_batch(pickle.loads(batch.pickled)) if batch.pickled else []
+    return repr(batches[0].indices), batches[0].digest
 
 
 def _size(batch: Batch) -> int:
-    if batch.indices is not None:
-        return len(batch.indices)
-    return next(map(len, _tensors(batch)), 0)
+    return batch.rows if batch.indices is None else len(batch.indices)
 
 
 def _feed(groups: Sequence[Sequence[Batch]]) -> Feed:

@@ -68,7 +68,8 @@ class StepState:
     weights: dict[Key, Summary] = field(default_factory=dict)
     gradients: dict[Key, Summary] = field(default_factory=dict)
     states: dict[tuple[Key, str], Summary] = field(default_factory=dict)
-    """These three are filled in only in a detailed step."""
+    is_rounded: bool = True
+    """Whether 16 bits could hold the weights. These four are filled in only in a detailed step."""
 
     @property
     def attempts(self) -> list[Attempt]:
@@ -88,7 +89,10 @@ class Readings:
 class Batch(NamedTuple):
     indices: list[Any] | None
     pickled: bytes | None
-    """None if it cannot be pickled, or is too large."""
+    """None if it cannot be pickled, is too large, or has a class of the user's."""
+    rows: int
+    digest: int
+    """These two are of its tensors."""
 
 
 class Draw(NamedTuple):

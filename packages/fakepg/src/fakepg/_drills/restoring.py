@@ -16,12 +16,14 @@ from fakepg._model import Evidence, text
 
 EXACT = 1e-5
 """A checkpoint holds its numbers as they are. A script may redo some arithmetic on them."""
+_ROUNDING = 2**-7
 _SAME_AVERAGE = 1e-6
 
 _OTHER_STATE = "another state of the optimizer"
-_WEIGHTS = (
-    "Load the weights into the model that trains, on every rank, and save them in the precision "
-    "in which the optimizer keeps them."
+_WEIGHTS = "Load the weights into the model that trains, on every rank."
+_ROUNDED = (
+    "They come back in 16 bits, so each resume drops their latest small updates. Save them in the "
+    "precision in which the optimizer keeps them."
 )
 _OPTIMIZER = "Save the optimizer's `state_dict()` too, and load it on every rank."
 _RATE = (
@@ -128,10 +130,10 @@ def starts_as(control: Trial, resumed: Trial, after: int, index: int = 0) -> boo
 def losses(control: Trial, resumed: Trial, after: int) -> list[Loss]:
     """The first error and the first warning, of a run that resumes after that step."""
     pairs = _pairs(control, resumed, after, 0)
-    if weights := _weights(pairs, after + 1):
+    if (weights := _weights(pairs, after + 1)) and weights.severity == "error":
         return [weights]
     count = _steps_in_step(control, resumed, after)
-    found = [_state(pairs, after + 1), *_rates(control, resumed, after, count)]
+    found = [weights, _state(pairs, after + 1), *_rates(control, resumed, after, count)]
     found += [_average(control, resumed, after) if count else None, _scale(pairs, after + 1)]
     error = next((each for each in found if each and each.severity == "error"), None)
     warning = next((each for each in found if each and each.severity == "warning"), None)
@@ -155,6 +157,9 @@ def _weights(pairs: Sequence[_Pair], step: int) -> Loss | None:
         return None
     most = max(gap for each in gaps.values() for gap in each.values())
     row = Evidence("weights", f"{text.names(names)}, by up to {_share(most)}")
+    if most < _ROUNDING and all(e.theirs.is_rounded and not e.ours.is_rounded for e in pairs):
+        what = "weights with more rounding"
+        return Loss(what, step, _ranks(gaps), _ROUNDED, "warning", names, (row,))
     return Loss("other weights", step, _ranks(gaps), _WEIGHTS, parameters=names, evidence=(row,))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import stat
 import threading
@@ -14,7 +15,7 @@ from torch import Tensor
 from fakepg._backend import sites
 from fakepg._compat import training
 from fakepg._compat.patching import Patch, around
-from fakepg._drills.keeper import Saving
+from fakepg._drills.keeper import Saving, Stack
 from fakepg._drills.logbook import Logbook, Part
 from fakepg._drills.rank.loaders import Loaders
 from fakepg._model.variation import Variation
@@ -29,6 +30,11 @@ _PARTS: dict[str, Part] = {
     "torch.amp:GradScaler": "scaler",
 }
 _WHOSE = "It tells a fault of the save from one of the load"
+
+
+def _past_wrappers(stack: Stack) -> Stack:
+    """A `save_on_master` only passes on what its caller has chosen to save."""
+    return (*itertools.dropwhile(lambda frame: "(*args" in frame.code, stack),) or stack
 
 
 class Checkpoints(Subscriber):
@@ -89,7 +95,7 @@ class Checkpoints(Subscriber):
         """Another thread may save the state of any earlier step, and end at any time."""
         step = len(self._book.steps)
         if step and threading.current_thread() is threading.main_thread():
-            self._book.save_steps.setdefault(step, stack := sites.current().stack)
+            self._book.save_steps.setdefault(step, stack := _past_wrappers(sites.current().stack))
             if self._ask_keeper:
                 is_late = self._loaders.epoch > 1
                 self._ask_keeper("saving", Saving(step, stack, is_open, is_distributed, is_late))

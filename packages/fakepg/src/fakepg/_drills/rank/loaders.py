@@ -2,13 +2,17 @@
 
 import collections
 import contextlib
+import inspect
+import io
 import pickle
+import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sized
 from typing import Any
 
 from fakepg._backend import sites
+from fakepg._check import sketches
 from fakepg._check.rank.data import users_iter
 from fakepg._compat import dispatcher, training
 from fakepg._compat.patching import Patch, around
@@ -93,7 +97,7 @@ class Loaders(Subscriber):
         indices = real(iterator)
         if source := self._passes.get(iterator):
             if feed := self._fed(source, are_indices=True):
-                self._note(source, Batch(indices, None))
+                self._note(source, Batch(indices, None, 0, 0))
                 indices = feed.popleft()
             source.drawn.append(indices)
         return indices
@@ -117,7 +121,9 @@ class Loaders(Subscriber):
         self.indices = drawn if isinstance(drawn, list) and None not in drawn[:1] else None
         self._book.has_loader, self._latest = True, source.made_at
         if self._variation.is_steady and self._fed(source, are_indices=True) is None:
-            self._note(source, Batch(self.indices, _pickled(batch)))
+            self._note(
+                source, Batch(self.indices, _pickled(batch), _rows_of(batch), _digest(batch))
+            )
         if feed := self._fed(source, are_indices=False):
             return pickle.loads(feed.popleft())
         return batch
@@ -138,10 +144,26 @@ def _rows_of(batch: Any) -> int:
         return next(map(len, reading.tensors_of_batch(batch)), 0)
 
 
+def _digest(batch: Any) -> int:
+    with dispatcher.no_function_modes():
+        return hash((*map(sketches.digest_of, reading.tensors_of_batch(batch)),))
+
+
+class _Pickler(pickle.Pickler):
+    """The supervisor is outside of the dry run, and imports no module of the user's."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) or inspect.isfunction(value):
+            file = getattr(sys.modules.get(value.__module__), "__file__", None)
+            if value.__module__ == "__main__" or (file and sites.owner(file) == "user"):
+                raise pickle.PicklingError(f"{value} is the user's")
+        return NotImplemented
+
+
 def _pickled(batch: Any) -> bytes | None:
     try:
         with dispatcher.no_function_modes():
-            pickled = pickle.dumps(batch)
+            _Pickler(file := io.BytesIO()).dump(batch)
     except Exception:  # A batch may hold anything.
         return None
-    return pickled if len(pickled) < _MOST_BYTES else None
+    return file.getvalue() if file.tell() < _MOST_BYTES else None

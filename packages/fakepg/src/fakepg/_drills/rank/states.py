@@ -24,6 +24,8 @@ from fakepg._observe.events import Subscriber, Update
 
 _LARGEST = 3
 _CLOSE = 0.5
+_LOW_BITS = 2**13 - 1
+"""Those of a float32 that neither type of 16 bits has."""
 
 
 class States(Subscriber):
@@ -80,6 +82,7 @@ class States(Subscriber):
 
     def _note(self, state: StepState, tensor: Tensor, update: Update) -> None:
         values = reading.numbers(tensor)
+        state.is_rounded &= values.itemsize == 4 and not (values.view(np.uint32) & _LOW_BITS).any()
         with training.unseen():
             gradient = tensor.grad
         slopes = _numbers(gradient) / update.scale

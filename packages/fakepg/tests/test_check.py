@@ -363,6 +363,16 @@ def test_a_checkpoint_that_one_rank_loads(part):
 
 
 @pytest.mark.slow
+def test_numbas_cache_is_no_race():
+    def job():
+        save = "import os; open(own, 'w').write(own); os.replace(own, 'f.nbi')"
+        exec(save, {"__name__": "numba.core.caching", "own": f"f.nbi.tmp.{dist.get_rank()}"})
+        train(DistributedDataParallel(linear()))
+
+    assert not checked(job).findings
+
+
+@pytest.mark.slow
 def test_a_file_that_each_rank_touches_before_it_reads_is_no_race():
     def job():
         (path := pathlib.Path("trusted_list")).touch()

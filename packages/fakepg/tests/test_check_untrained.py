@@ -67,6 +67,17 @@ def test_a_buffer_that_follows_each_ranks_own_batches(is_in_place):
 
 
 @slow
+@pytest.mark.parametrize("is_in_place", [True, False])
+def test_a_buffer_that_is_pooled_once_an_epoch(is_in_place):
+    def job():
+        model = Centred(is_reduced=False, is_in_place=is_in_place)
+        train(model, before=lambda _: average(model.parameters()))
+        dist.all_reduce(model.centre, dist.ReduceOp.AVG)
+
+    assert not checked(job).findings
+
+
+@slow
 def test_a_frozen_network_outside_the_wrapper():
     def job(is_broken):
         torch.manual_seed(dist.get_rank() if is_broken else 0)
@@ -91,6 +102,7 @@ MEANT = {
     "drawn before DDP": lambda: DistributedDataParallel(Projected(dist.get_rank())),
     "not saved": lambda: fully_shard(Centred(False, is_saved=False)),
     "not used": lambda: fully_shard(with_unused_noise()),
+    "scripted": lambda: DistributedDataParallel(torch.jit.script(Projected(0))),
     "batch norm": lambda: fully_shard(nn.Sequential(linear(), nn.BatchNorm1d(8).cuda())),
     "FSDP2's shards": lambda: fully_shard(
         frozen_beside_trained(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, None, torch.float32)

@@ -94,6 +94,12 @@ def plain(tensor: Any) -> Tensor:
     return tensor  # type: ignore[no-any-return]
 
 
+def buffer_getter(module: torch.nn.Module, name: str) -> Callable[[], Tensor | None]:
+    """It keeps only the module's table of buffers alive. A scripted module's has no `get`."""
+    table = module._buffers
+    return lambda: table[name] if name in table else None  # noqa: SIM401
+
+
 def is_in_state_dict(module: torch.nn.Module, name: str) -> bool:
     return name not in module._non_persistent_buffers_set
 

@@ -35,12 +35,21 @@ def _differing(layout: Layout, ranks: Sequence[int]) -> list[BufferUse]:
         taped = layout.traces[rank].taped.get(_UPDATE)
         for use in taped.buffers if taped else ():
             found[use.name, use.size].setdefault(rank, []).append(use)
+    is_cut_short = any(layout.traces[rank].is_cut_short for rank in ranks)
     return [
         next(iter(uses.values()))[0]
         for uses in found.values()
         if len({*map(len, uses.values())}) == 1
         and len({frozenset(each.digest for each in own) for own in uses.values()}) > 1
+        and not _may_be_pooled([*uses.values()], is_cut_short)
     ]
+
+
+def _may_be_pooled(by_rank: Sequence[Sequence[BufferUse]], is_cut_short: bool) -> bool:
+    """A script may let statistics part, and make them equal again once an epoch."""
+    lasts = {frozenset(each.last for each in own) for own in by_rank}
+    is_unknown = is_cut_short or any(None in each for each in lasts)
+    return any(each.changed_at for each in by_rank[0]) and (is_unknown or len(lasts) == 1)
 
 
 def _finding(layout: Layout, ranks: Sequence[int], uses: Sequence[BufferUse]) -> Finding:

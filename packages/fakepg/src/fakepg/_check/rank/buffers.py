@@ -8,7 +8,7 @@ import bisect
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -24,16 +24,23 @@ from fakepg._observe import names, reading
 class _Buffer(NamedTuple):
     name: str
     tensor: "weakref.ref[Tensor]"
+    latest: Callable[[], object]
+    """What its module has under its name, which may be another tensor by now."""
     size: int
     is_saved: bool
     made_at: Stack
+
+
+def _digest(tensor: object) -> int | None:
+    is_there = isinstance(tensor, Tensor) and reading.is_readable(tensor)
+    return sketches.digest_of(cast(Tensor, tensor)) if is_there else None
 
 
 class Buffers:
     def __init__(self) -> None:
         self._made_at = WeakIdKeyDictionary()  # By module, a line for each name.
         self._known: dict[Memory, _Buffer] = {}
-        self._digests: dict[tuple[Memory, int], int] = {}
+        self._digests: dict[tuple[Memory, int], int | None] = {}
         """By the number of writes before the use."""
 
     def made(self, module: nn.Module, name: str) -> None:
@@ -50,6 +57,7 @@ class Buffers:
                     self._known[view(tensor).memory] = _Buffer(
                         f"{path}.{name}",
                         weakref.ref(tensor),
+                        training.buffer_getter(module, name),
                         tensor.numel(),
                         training.is_in_state_dict(module, name),
                         made_at.get(tensor) or self._made_at.get(module, {}).get(name, ()),
@@ -59,9 +67,8 @@ class Buffers:
         """A kernel has run, and is not on the tape yet."""
         for memory in (each.view.memory for each in operands if not each.is_written):
             buffer, key = self._known.get(memory), (memory, len(memory.writes))
-            tensor = buffer.tensor() if buffer and key not in self._digests else None
-            if tensor is not None and reading.is_readable(tensor):
-                self._digests[key] = sketches.digest_of(tensor)
+            if buffer and key not in self._digests:
+                self._digests[key] = _digest(buffer.tensor())
 
     def uses(self, window: Window) -> tuple[BufferUse, ...]:
         """The last use of each, among those that lead to a loss."""
@@ -79,6 +86,7 @@ class Buffers:
                     name=buffer.name,
                     size=buffer.size,
                     digest=digest,
+                    last=_digest(buffer.latest()),
                     used_at=kernel.site.stack,
                     made_at=buffer.made_at,
                     changed_at=changed_at[-1] if changed_at else (),

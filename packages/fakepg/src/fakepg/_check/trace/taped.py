@@ -84,6 +84,8 @@ class BufferUse(NamedTuple):
     name: str
     size: int
     digest: int
+    last: int | None
+    """The digest at the job's end, if it is still there."""
     used_at: Stack
     made_at: Stack
     changed_at: Stack

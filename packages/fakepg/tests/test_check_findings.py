@@ -260,6 +260,56 @@ def test_whole_passes_in_other_orders_repeat(count, size, seed):
     assert [each[:2] for each in repeats.among(streams, are_whole=True)] == [(0, 1)]
 
 
+def epochs_of(samples, seeds, size, count):
+    """For each epoch, each rank's batches."""
+
+    def batches(rank, epoch):
+        sampler = DistributedSampler(samples, len(seeds), rank, seed=seeds[rank])
+        sampler.set_epoch(epoch)
+        return batched([samples[each] for each in sampler], size)
+
+    return [[batches(rank, epoch) for rank in range(len(seeds))] for epoch in range(count)]
+
+
+@given(
+    st.integers(8, 200),
+    st.integers(2, 4),
+    st.integers(1, 9),
+    st.integers(0, 60),
+    st.integers(0, 99),
+)
+def test_padding_duplicates_and_replacement_do_not_add_up_over_epochs(
+    count, ranks, size, duplicates, seed
+):
+    source, samples = random.Random(seed), [*range(count), *range(min(duplicates, count))]
+    assert not repeats.over_passes(epochs_of(samples, [seed] * 2, size, 6))
+    assert not repeats.over_passes(epochs_of(range(count), [seed] * ranks, size, 6))
+    drawn = [[batched(source.choices(range(count), k=24), size) for _ in "ab"] for _ in range(6)]
+    assert not repeats.over_passes(drawn)
+
+
+def test_a_seed_for_each_rank_shows_over_the_epochs_of_a_small_data_set():
+    epochs = epochs_of(range(64), [0, 100], 8, 3)
+    assert not any(repeats.among(each, are_whole=True) for each in epochs)
+    assert [each[:2] for each in repeats.over_passes(epochs)] == [(0, 1)]
+
+
+def test_a_split_that_each_rank_draws_itself_is_blamed():
+    def job(is_broken):
+        def batches():
+            for epoch in range(4):
+                loader.sampler.set_epoch(epoch)
+                yield from loader
+
+        rows = torch.cat([ROWS, ROWS[:8] + 2])
+        generator = torch.Generator().manual_seed(dist.get_rank() * is_broken)
+        part, _ = torch.utils.data.random_split(rows, [64, 8], generator)  # here
+        loader = DataLoader(part, batch_size=8, sampler=DistributedSampler(part))
+        train_on(batches())
+
+    assert "different indices" in only_finding(job, "same-data").advice
+
+
 def test_a_sampler_that_is_never_told_the_epoch():
     def job(is_broken):
         def batches():

@@ -67,6 +67,8 @@ class DataPass:
     started_at: Stack
     loader_made_at: Stack
     sampler_made_at: Stack
+    subset_made_at: Stack
+    """If the data set is a `Subset`, as `random_split` gives."""
 
 
 class Subscriber:

@@ -19,11 +19,11 @@ Tell = Callable[[Callable[[Subscriber], None]], None]
 class Loading:
     def __init__(self, tell: Tell, guarded: Callable[[], AbstractContextManager[None]]) -> None:
         self._tell, self._guarded = tell, guarded
-        self._made_at: dict[int, Stack] = {}  # Loaders and samplers, by id.
+        self._made_at: dict[int, Stack] = {}  # Loaders, samplers and subsets, by id.
         self._passes = weakref.WeakKeyDictionary[Any, tuple[DataPass, collections.deque[Any]]]()
 
     def patches(self) -> list[Patch]:
-        why, makers = "It is an event of training", ("DataLoader", "DistributedSampler")
+        why, makers = "It is an event of training", ("DataLoader", "DistributedSampler", "Subset")
         return [
             *(Patch(f"torch.utils.data:{e}", "__init__", around(self._make), why) for e in makers),
             Patch(*training.BEGIN_PASS, around(self._begin), why),
@@ -51,6 +51,7 @@ class Loading:
             started_at=sites.current().stack,
             loader_made_at=self._made_at.get(id(loader), ()),
             sampler_made_at=self._made_at.get(id(sampler), ()),
+            subset_made_at=self._made_at.get(id(loader.dataset), ()),
         )
 
     def _next_index(self, real: Any, iterator: Any) -> Any:

@@ -3,6 +3,7 @@
 import collections
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 from fakepg._check.judge import repeats
 from fakepg._check.judge.layout import Traces
@@ -21,7 +22,8 @@ _BY_RANK = (
 )
 _BY_ORDER = (
     "The ranks have these samples under different indices, so the sampler does not split them. "
-    "Build the data set in the same order on every rank: seed its shuffle, and sort its files."
+    "Build the data set in the same order on every rank: seed its shuffle or split, and sort its "
+    "files."
 )
 
 
@@ -68,34 +70,49 @@ def _across_workers(traces: Traces) -> Iterator[Finding]:
 
 
 def _across(traces: Traces, copies: Sequence[tuple[int, ...]]) -> Iterator[Finding]:
-    passes: dict[tuple[Stack, int], dict[int, LoaderPass]] = collections.defaultdict(dict)
+    lines: dict[Stack, dict[int, dict[int, LoaderPass]]] = collections.defaultdict(dict)
     for copy in copies:
         for rank in [each for each in copy if of_training(traces[each])][:1]:
             for source in of_training(traces[rank]):
-                passes[source.loader_made_at, source.number][rank] = source
-    # Ranks that load one batch may each take a part of it. The tape shows whether they do.
-    in_step: set[tuple[Stack, int, int]] = set()
-    lines: set[Stack] = set()
-    for (line, _), sources in passes.items():
-        ranks, streams = [*sources], [_batches(each, True) for each in sources.values()]
-        is_early = line not in lines
-        lines.add(line)
-        for (one, ours), (other, theirs) in itertools.combinations(
-            zip(ranks, streams, strict=True), 2
-        ):
-            if is_early and ours[:1] == theirs[:1]:
-                in_step.add((line, one, other))
-        are_whole, advice = all(each.is_whole for each in sources.values()), _BY_RANK
-        found = repeats.among(streams, are_whole)
-        if not found and all(each.is_shuffled for each in sources.values()):
-            # A shuffle would put a data set's own duplicates on one rank as often as on two.
-            found = repeats.among([_batches(each, False) for each in sources.values()], are_whole)
-            advice = _BY_ORDER
-        if found := [e for e in found if (line, ranks[e.one], ranks[e.other]) not in in_step]:
-            one, other = ranks[found[0].one], ranks[found[0].other]
-            who = f"ranks {one} and {other} average their gradients, and trained on"
-            all_ranks = sorted({ranks[at] for each in found for at in (each.one, each.other)})
-            yield _finding(who, found[0], sources[one], (*all_ranks,), advice)
+                lines[source.loader_made_at].setdefault(source.number, {})[rank] = source
+    for by_number in lines.values():
+        passes = [*by_number.values()]
+        # Ranks that load one batch may each take a part of it. The tape shows whether they do.
+        firsts = {rank: _batches(each, True)[:1] for rank, each in passes[0].items()}
+        in_step = {(a, b) for a, b in itertools.combinations(firsts, 2) if firsts[a] == firsts[b]}
+        choices = [[each] for each in passes]
+        if len(alike := [each for each in passes if each.keys() == passes[0].keys()]) > 1:
+            choices.append(alike)
+        for chosen in choices:
+            ranks, (found, is_by_order) = [*chosen[0]], _repeats(chosen)
+            if found := [e for e in found if (ranks[e.one], ranks[e.other]) not in in_step]:
+                one, other = ranks[found[0].one], ranks[found[0].other]
+                who = f"ranks {one} and {other} average their gradients, and trained on"
+                all_ranks = sorted({ranks[at] for each in found for at in (each.one, each.other)})
+                source = chosen[0][one]
+                finding = _finding(who, found[0], source, (*all_ranks,), _BY_RANK)
+                yield _by_order(finding, source) if is_by_order else finding
+
+
+def _repeats(passes: Sequence[dict[int, LoaderPass]]) -> tuple[list[repeats.Repeat], bool]:
+    """Also gives whether the ranks have those samples under different indices."""
+    sources = [source for each in passes for source in each.values()]
+
+    def look(has_indices: bool) -> list[repeats.Repeat]:
+        streams = [[_batches(source, has_indices) for source in each.values()] for each in passes]
+        if len(passes) > 1:
+            return repeats.over_passes(streams)
+        return repeats.among(streams[0], all(each.is_whole for each in sources))
+
+    if (found := look(True)) or not all(each.is_shuffled for each in sources):
+        return found, False
+    # A shuffle would put a data set's own duplicates on one rank as often as on two.
+    return look(False), True
+
+
+def _by_order(finding: Finding, source: LoaderPass) -> Finding:
+    rows = [Evidence("subset made at", stack=source.subset_made_at), *finding.evidence]
+    return replace(finding, evidence=tuple(each for each in rows if each.stack), advice=_BY_ORDER)
 
 
 def _finding(

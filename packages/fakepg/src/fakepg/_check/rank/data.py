@@ -69,6 +69,7 @@ class DataLog(Subscriber):
             started_at=source.started_at,
             loader_made_at=source.loader_made_at,
             sampler_made_at=source.sampler_made_at,
+            subset_made_at=source.subset_made_at,
             iterated_at=users_iter(loader.dataset if sampler is None else sampler),
         )
         self._trace.passes.append(noted)

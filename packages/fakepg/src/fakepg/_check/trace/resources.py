@@ -44,6 +44,7 @@ class LoaderPass:
     started_at: Stack
     loader_made_at: Stack
     sampler_made_at: Stack
+    subset_made_at: Stack
     iterated_at: Stack
     """The user's `__iter__` of its sampler or data set."""
     contents: "array.array[int]" = field(default_factory=lambda: array.array("I"))

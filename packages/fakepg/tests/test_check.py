@@ -133,6 +133,20 @@ def test_a_scheduler_that_steps_on_one_rank():
     assert (found.step, found.evidence[1].about) == (5, "0.01 on rank 0, and 0.1 on rank 1")
 
 
+def test_a_scheduler_that_follows_each_ranks_own_metric_is_blamed_where_it_steps():
+    def job(is_broken):
+        model = DistributedDataParallel(linear())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+
+        def decay(step):
+            scheduler.step(step if is_broken and dist.get_rank() else -step)  # here
+
+        train(model, before=decay, optimizer=optimizer)
+
+    only_finding(job, "replica-drift")
+
+
 @pytest.mark.parametrize("is_in_place", [True, False])
 def test_an_update_by_hand_with_a_gradient_left_out(is_in_place):
     def job(is_broken):
@@ -513,10 +527,10 @@ def test_files_that_all_ranks_use(job, races):
 
 def test_a_stream_race_is_a_finding():
     def job(is_broken):
-        work = dist.all_reduce(x := torch.ones(2, device="cuda"), async_op=True)
+        work = dist.all_reduce(x := torch.ones(2, device="cuda"), async_op=True)  # here
         if not is_broken:
             work.wait()
-        x.sum()  # here
+        x.sum()
 
     only_finding(job, "stream-race")
 

@@ -56,6 +56,7 @@ def test_saving_the_live_weights_in_the_background_is_a_race(job):
         "optimizer.step()",
     ]
     assert raised.value.streams[0].startswith("the thread 'saver")
+    assert raised.value.finding.source.code == "torch.save(state, io.BytesIO())"
 
 
 def with_copies():

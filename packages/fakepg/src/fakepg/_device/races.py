@@ -33,6 +33,8 @@ _THREAD = (
 )
 _CAUSES = ("streams", "freed", "thread")
 """As `Cause` in csrc/device/interpreter.h."""
+_STEP = "the step's thread"
+"""As in csrc/device/thread_races.cpp."""
 
 _untold: list[Finding] = []
 _tell: Callable[[Finding], None] = _untold.append
@@ -100,11 +102,13 @@ def race_error(
     first, second = _Party._make(earlier), _Party._make(later)
     tensor = f"a {dtype}{shape} tensor"
     if _CAUSES[cause] == "thread":
-        return _error(first, second, f"a thread and an optimizer's step use {tensor}", _THREAD)
+        summary = f"a thread and an optimizer's step use {tensor}"
+        return _error(first, second, summary, _THREAD, blames_first=first.stream != _STEP)
     if _CAUSES[cause] == "freed":
         return _error(first, second, "two streams use the memory of a freed tensor", _FREED)
-    advice = _WAIT if "'s stream for group" in first.stream else _ORDER
-    return _error(first, second, f"two streams use {tensor}", advice)
+    is_call = "'s stream for group" in first.stream
+    advice = _WAIT if is_call else _ORDER
+    return _error(first, second, f"two streams use {tensor}", advice, blames_first=is_call)
 
 
 def host_race_error(
@@ -114,14 +118,18 @@ def host_race_error(
     if sites.is_ours(cpython.frame_at(2).f_code.co_filename):  # Past `cuda.untraced`.
         return None
     summary = f"the host and a stream use a pinned {dtype}{shape} tensor"
-    return _error(_Party._make(earlier), _Party._make(later), summary, _HOST)
+    return _error(_Party._make(earlier), _Party._make(later), summary, _HOST, blames_first=True)
 
 
-def _error(first: _Party, second: _Party, summary: str, advice: str) -> StreamRaceError:
+def _error(
+    first: _Party, second: _Party, summary: str, advice: str, blames_first: bool = False
+) -> StreamRaceError:
+    """The finding's line is that of the work that nothing has waited for, where that is known."""
+    rows = (second.evidence("second"), first.evidence("first"))
     finding = Finding(
         kind="stream-race",
         summary=f"{summary}, with no order between them",
-        evidence=(second.evidence("second"), first.evidence("first")),
+        evidence=rows[::-1] if blames_first else rows,
         details=tuple("  " + line for line in text.columns(first.rows() + second.rows())),
         advice=f"{advice} If the race is harmless, pass `--ignore stream-race`.",
     )

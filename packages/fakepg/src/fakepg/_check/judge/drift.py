@@ -260,7 +260,11 @@ def _of_update(
                 about = f"{ours} on rank {rank}, and {theirs} on rank {other}"
                 if loaded := _by_load(loads, "optimizer"):
                     return _Cause("load", update, (Evidence(name, about), *loaded))
-                return _Cause("settings", update, (Evidence(name, about, piece.optimizer_made_at),))
+                rows = [Evidence(name, about, piece.optimizer_made_at)]
+                stack = layout.traces[rank].scheduled_at or layout.traces[other].scheduled_at
+                if name == "lr" and update > 1 and stack:
+                    rows.insert(0, Evidence("scheduled at", stack=stack))
+                return _Cause("settings", update, (*rows,))
     if _differ([each.state for each in samples.values()]):
         loaded = _by_load(loads, "optimizer", "checkpoint")
         return _Cause("load" if loaded else "state", update, loaded)

@@ -1,4 +1,4 @@
-"""Notes the lines that faults in training come from: seeds, casts, clips, saves and loads."""
+"""Notes the lines that faults in training come from: seeds, schedules, clips, saves and loads."""
 
 import functools
 import random
@@ -22,6 +22,7 @@ from fakepg._observe.observer import Observer
 
 _MOST_SAVES = 8
 _LEAST_SCALE = 1024
+_SCHEDULERS = [f"torch.optim.lr_scheduler:{name}" for name in ("LRScheduler", "ReduceLROnPlateau")]
 _SEEDS = {
     "random": ("random", "seed"),
     "numpy": ("numpy.random", "seed"),
@@ -51,6 +52,7 @@ class SourceLines(Subscriber):
         seeds = {at: functools.partial(self._seed, name) for name, at in _SEEDS.items()}
         return [
             *(Patch(*at, around(seed), why) for at, seed in seeds.items()),
+            *(Patch(each, "step", around(self._schedule), why) for each in _SCHEDULERS),
             Patch(*training.CLIP, around(self._clip), why),
             Patch("torch.nn:Module", "to half bfloat16 type", around(self._cast), why),
         ]
@@ -63,6 +65,12 @@ class SourceLines(Subscriber):
             with self._observer.guarded():
                 seed = next(iter([*args, *kwargs.values()]), None)
                 self._trace.seeds[generator] = (repr(seed)[:40], sites.current().stack)
+        return real(*args, **kwargs)
+
+    def _schedule(self, real: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._trace.steps:
+            with self._observer.guarded():
+                self._trace.scheduled_at = sites.current().stack
         return real(*args, **kwargs)
 
     def _cast(self, real: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -112,6 +112,8 @@ class RankTrace:
     loads: list[RankLoad] = field(default_factory=list)
     seeds: dict[str, tuple[str, Stack]] = field(default_factory=dict)
     """By generator, the last seed before the first step."""
+    scheduled_at: Stack = ()
+    """The last line that has stepped a scheduler, after the first update."""
     saves: list[RankSave] = field(default_factory=list)
     step_groups: set[tuple[int, ...]] = field(default_factory=set)
     """Those on which an optimizer has summed tensors itself."""
@@ -126,7 +128,8 @@ class RankTrace:
     strays: dict[str, Stray] = field(default_factory=dict)
     """These two name GPUs by their UUIDs."""
     read_files: set[str] = field(default_factory=set)
-    written_files: set[str] = field(default_factory=set)
+    written_files: dict[str, Stack] = field(default_factory=dict)
+    """Each with the first line that has written it."""
     """The inspector gives the events that order their uses, in blocks."""
     lock_files: set[str] = field(default_factory=set)
     unreadable: set[int] = field(default_factory=set)

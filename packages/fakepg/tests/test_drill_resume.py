@@ -24,7 +24,7 @@ start = state.get("step", 0)
 if state and "random" not in lost:
     torch.cuda.set_rng_state(state["random"][rank])
 skipped = 0 if "data" in lost else start
-for step, (x, y) in zip(range(start, 9), itertools.islice(batches, skipped, None)):
+for step, (x, y) in zip(range(start, 9), itertools.islice(batches, skipped, None)):  # here
     scaler.scale(F.cross_entropy(model(x.cuda()), y.cuda())).backward()
     scaler.step(optimizer), scaler.update(), optimizer.zero_grad(), scheduler.step()
     for ours, theirs in zip(average.parameters(), model.parameters()):
@@ -53,8 +53,33 @@ def test_it_names_what_the_resumed_job_lacks(monkeypatch, lost, what, step, seve
     assert (found.kind, found.severity, found.step) == ("lost-state", severity, step)
     assert what in found.summary
     is_saved = lost in ("scheduler", "optimizer", "scaler")
-    assert ("load_state_dict" in found.source.code) == is_saved
+    word = "load_state_dict" if is_saved else "islice" if lost == "data" else "torch.save"
+    assert word in found.source.code
     assert found.repeat == "fakepg check --nproc-per-node=2 --drills=resume train.py broken"
+
+
+@slow
+def test_a_random_state_that_is_set_to_another_ranks_is_blamed_where_it_is_set(monkeypatch):
+    monkeypatch.setenv("LOST", "")
+    job = WHOLE.replace('["random"][rank])', '["random"][0 if broken else rank])  # here')
+    found = only_finding("resume", job)
+    assert (found.ranks, "set_rng_state" in found.source.code) == ((1,), True)
+
+
+@slow
+def test_a_scheduler_that_is_made_after_the_load_is_blamed_where_it_is_made():
+    job = """
+        if state := saved():
+            model.load_state_dict(state["model"]), optimizer.load_state_dict(state["optimizer"])
+        start = state.get("step", 0)
+        first = 0 if broken else start
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda e: 1 + first + e)  # here
+        for step in range(start, 6):
+            update(optimizer, loss_of(model, step)), scheduler.step()
+            if step == 2:
+                save(dict(step=3, model=model.state_dict(), optimizer=optimizer.state_dict()))
+    """
+    assert "LambdaLR" in only_finding("resume", PLAIN, job).source.code
 
 
 def resuming(saving="save(state)", loading="saved()", every=3):
@@ -142,7 +167,7 @@ def test_an_epoch_that_is_restored_only_by_chance_in_the_first():
             model.load_state_dict(state["model"]), optimizer.load_state_dict(state["optimizer"])
         step = start = state.get("step", 0)
         for epoch in range(start // 4, 3):
-            batches.sampler.set_epoch(0 if broken and step % 4 else epoch)
+            batches.sampler.set_epoch(0 if broken and step % 4 else epoch)  # here
             for x, y in (each for at, each in enumerate(batches) if at >= step % 4):
                 update(optimizer, F.cross_entropy(model(x.cuda()), y.cuda()))
                 if (step := step + 1) % 3 == 0:
@@ -151,6 +176,7 @@ def test_an_epoch_that_is_restored_only_by_chance_in_the_first():
     """
     found = only_finding("resume", PLAIN, job)
     assert (found.step, "other data" in found.summary) == (7, True)
+    assert found.evidence[0].about == "0, where it would have been 1"
 
 
 SHARDED = """

@@ -6,6 +6,8 @@ import pytest
 from drilled import PLAIN, holds, only_finding
 from test_check import in_an_empty_folder, pytestmark  # noqa: F401
 
+from fakepg._drills.node_lines import uses_one_node
+
 slow = pytest.mark.slow
 
 
@@ -87,6 +89,33 @@ def test_gathered_negatives_whose_labels_have_no_offset():
     """
     found = only_finding("one-rank", PLAIN, job, training("contrast(x)"))
     assert ("other gradients" in found.summary, "all_gather" in found.source.code) == (True, True)
+
+
+@slow
+def test_gradients_that_the_script_sums_are_blamed_on_its_call():
+    job = """
+        op = dist.ReduceOp.SUM if broken else dist.ReduceOp.AVG
+        optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)
+        for step, (x, y) in zip(range(3), loader(4)):
+            (F.cross_entropy(model(x.cuda()), y.cuda()) / 3).backward()
+            for each in model.parameters():
+                dist.all_reduce(each.grad, op)  # here
+            optimizer.step(), optimizer.zero_grad()
+    """
+    assert only_finding("one-rank", job).factor == pytest.approx(2, 1e-4)
+
+
+@slow
+def test_a_gather_with_no_backward_is_blamed_for_its_factor():
+    job = """
+        def contrast(x):
+            parts = [torch.empty(len(x), 3).cuda() for _ in range(world)]
+            dist.all_gather(parts, (own := model(x)).detach())  # here
+            parts[rank] = own if broken else own * world - own.detach() * (world - 1)
+            return ((z := torch.cat(parts)) @ z.T).logsumexp(1).mean()
+    """
+    found = only_finding("one-rank", PLAIN, job, training("contrast(x)"))
+    assert (found.factor, "all_gather" in found.source.code) == (pytest.approx(0.5, 1e-4), True)
 
 
 @slow
@@ -185,10 +214,29 @@ OF_NODES = {
 update(optimizer, loss_of(model, 0))
 save(model.state_dict())
 path = f"/dev/shm/{os.environ['MASTER_PORT']}-weights.pt" if broken else "weights.pt"
-if rank == 0:
+if rank == 0:  # here
     torch.save(model.state_dict(), path)
 dist.barrier()
-torch.load(path)  # here
+torch.load(path)
+""",
+    "each node's first rank saves": PLAIN
+    + """
+def write(state):
+    torch.save(state, "weights.pt")
+
+if int(os.environ["LOCAL_RANK"]) == 0:
+    print("a line for each node")
+for step in range(3):
+    update(optimizer, loss_of(model, step))
+    if step == 1 and int(os.environ["LOCAL_RANK" if broken else "RANK"]) == 0:  # here
+        state = model.state_dict()
+        write(state)
+""",
+    "one node's GPUs as the size": PLAIN
+    + """
+size = torch.cuda.device_count() if broken else world  # here
+for step in range(3):
+    update(optimizer, loss_of(model, step) / size)
 """,
     "data by the local rank": PLAIN
     + """
@@ -212,6 +260,27 @@ for step in range(3):
 def test_a_job_that_needs_one_node(name):
     found = only_finding("nodes", OF_NODES[name])
     assert (found.kind, found.severity) == ("one-node-only", "warning")
+
+
+@pytest.mark.parametrize(
+    ("code", "is_named"),
+    [
+        ('rank = int(os.environ["LOCAL_RANK"])', True),
+        ("x = data[local_rank::world].to(device)", True),
+        ("generator.manual_seed(args.seed + args.local_rank)", True),
+        ("sampler = Shards(data, rank=local_rank)", True),
+        ("loss = loss / torch.cuda.device_count()", True),
+        ('size = int(os.environ["LOCAL_WORLD_SIZE"])', True),
+        ('rank, local_rank = dist.get_rank(), int(os.environ["LOCAL_RANK"])', False),
+        ('device = torch.device(f"cuda:{local_rank}")', False),
+        ("model = DDP(model.to(local_rank), device_ids=[local_rank])", False),
+        ("torch.cuda.set_device(rank % torch.cuda.device_count())", False),
+        ("if local_rank == 0:", False),
+        ("train(rank, local_rank)  # not rank + local_rank", False),
+    ],
+)
+def test_only_a_line_that_computes_with_one_nodes_number_is_a_suspect(code, is_named):
+    assert uses_one_node(code) == is_named
 
 
 @slow

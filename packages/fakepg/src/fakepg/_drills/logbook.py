@@ -44,6 +44,17 @@ class Attempt(NamedTuple):
     indices: int | None
 
 
+class Position(NamedTuple):
+    """Of a batch."""
+
+    number: int
+    """In its pass, from 1."""
+    loop_at: Stack
+    epoch: int | None
+    """What a `DistributedSampler` has been told."""
+    epoch_set_at: Stack
+
+
 @dataclass
 class StepState:
     """A step, as its updates found it."""
@@ -60,6 +71,8 @@ class StepState:
     """What the model was given."""
     indices: int | None = None
     """A digest of the indices of the last batch before its first backward pass."""
+    position: Position | None = None
+    """Of that batch."""
     generators: dict[str, int] = field(default_factory=dict)
     largest: set[int] = field(default_factory=set)
     """Digests of the few largest parameters."""
@@ -135,6 +148,8 @@ class Model:
     """Whether random numbers were drawn after that operator, other than a `Draw`'s."""
     gathered_at: Stack | None = None
     """Where floats were first gathered from other ranks, between that operator and backward."""
+    summed_at: Stack = ()
+    """Where the script itself has first summed gradients over the ranks."""
 
 
 @dataclass
@@ -162,6 +177,8 @@ class Logbook:
     is_failing: bool = False
     """Whether its main thread has an error in hand, as in a `finally` on its way out."""
     lines: list[Line] = field(default_factory=list)
+    reached_from: dict[Frame, Frame | None] = field(default_factory=dict)
+    """For each line, the one before it in its function, or its caller's, at the first visit."""
 
     save_steps: dict[int, Stack] = field(default_factory=dict)
     """The steps that a save has followed, each with the first one's line."""
@@ -172,6 +189,10 @@ class Logbook:
     loads: list[tuple[str, Stack]] = field(default_factory=list)
     """Before its first step, each with its `Load.kind`."""
     seeds: dict[str, tuple[str, Stack]] = field(default_factory=dict)
+    random_set_at: Stack = ()
+    """Where it has last set a generator's state, between reading a checkpoint and training."""
     scheduler_made_at: Stack = ()
+    is_scheduler_late: bool = False
+    """Whether it was made after the optimizer had been loaded."""
     read_files: set[str] = field(default_factory=set)
-    written_files: set[str] = field(default_factory=set)
+    written_files: dict[str, Stack] = field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fakepg._drills import restoring
+from fakepg._drills import node_lines, restoring
 from fakepg._drills.bench import Bench, Conclusion, Skipped, Trial, Undecided
 from fakepg._drills.logbook import Logbook
 from fakepg._model import Evidence, Finding, describe_ranks, text
@@ -33,13 +33,33 @@ def drill(bench: Bench) -> Conclusion:
     note = f"the job took {text.counted(trial.steps, 'step')} on two nodes of {ranks} each."
     errors = [each for each in bench.new_findings(trial) if each.severity == "error"]
     if causes := [*errors, *filter(None, [trial.report.failure])]:
-        return Conclusion(note, [_wrapped(causes[0])])
+        return Conclusion(note, [_wrapped(_with_causes(causes[0], bench))])
     if not (found := _difference(bench.control, trial)):
         return Conclusion(note)
     again = bench.run(variation, checks=True, steps=bench.limit(_STEPS))
     if _difference(bench.control, again):
         raise Undecided("it runs on two nodes. The job does not repeat, so nothing was compared.")
-    return Conclusion(note, [found])
+    return Conclusion(note, [_with_causes(found, bench)])
+
+
+def _with_causes(finding: Finding, bench: Bench) -> Finding:
+    """Following every line is slow, so it takes two runs of their own."""
+    variation, steps = Variation(maps_lines=True), _steps_needed(bench)
+    one, two = (bench.run(variation, checks=True, nodes=each, steps=steps) for each in (1, 2))
+    rows = [*node_lines.decisions(finding, one, two)][:1]
+    if finding.kind == "exception":
+        rows += node_lines.missing_files(finding, one)
+    elif finding.kind in ("same-data", "one-node-only"):
+        rows += node_lines.uses_of_one_node(two)
+    named = {row.stack[:1] for row in finding.evidence}
+    # A row that the finding has itself says more.
+    firsts = [
+        next(e for e in finding.evidence if e.stack[:1] == row.stack[:1])
+        if row.stack[:1] in named
+        else row
+        for row in rows
+    ]
+    return replace(finding, evidence=(*dict.fromkeys([*firsts, *finding.evidence]),))
 
 
 def _steps_needed(bench: Bench) -> int | None:

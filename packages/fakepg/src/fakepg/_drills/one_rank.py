@@ -225,10 +225,15 @@ class _Comparison:
                 is_other = not math.isclose(ratio, 1, rel_tol=1e-3)
                 if is_other and (factor is None or math.isclose(ratio, factor, rel_tol=0.05)):
                     rows[line] = Evidence("scaled at", f"{ratio:.3g} times as on one rank", (line,))
+        calls = []
         if factor and not rows:  # A line may lack the factor that it needs.
             rows = {each: Evidence("scaled at", stack=(each,)) for each in one.late_factors}
-        lines = sorted(rows, key=lambda line: (line.file, line.line))
-        return [*(rows[e] for e in lines[:3]), Evidence("backward at", stack=one.backward_at)]
+            models = [book.model for book in self._many.books.values()]
+            if factor > 1:
+                calls = [Evidence("summed at", stack=e.summed_at) for e in models if e.summed_at]
+            calls += [Evidence("gathered at", stack=e.gathered_at) for e in models if e.gathered_at]
+        lines = [rows[each] for each in sorted(rows, key=lambda line: (line.file, line.line))]
+        return [*calls[:1], *lines[:3], Evidence("backward at", stack=one.backward_at)]
 
     def _found(
         self,

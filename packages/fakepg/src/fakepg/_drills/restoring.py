@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +40,10 @@ _RANDOM = (
     "A resumed job draws other dropout masks or noise, and may repeat those of its first steps. "
     "Save each rank's random state, or seed it by the step."
 )
+_RANDOM_IN_PART = (
+    "Each rank needs its own state of every generator that it draws from: Python's, numpy's, "
+    "torch's and its GPU's. Set them last, since building a model draws from them."
+)
 _OTHER = "Some state that training uses, such as a buffer or a counter, is not in the checkpoint."
 
 
@@ -57,6 +61,8 @@ class Loss:
     evidence: tuple[Evidence, ...] = ()
     part: Part | None = None
     """Whose `state_dict` has it."""
+    suspects: tuple[Evidence, ...] = ()
+    """Lines that are likelier causes than the save and the load."""
 
 
 class _Pair(NamedTuple):
@@ -140,7 +146,7 @@ def losses(control: Trial, resumed: Trial, after: int) -> list[Loss]:
     for index in range(min(count + 1, resumed.steps)):
         pairs = _pairs(control, resumed, after, index)
         have_parted = not starts_as(control, resumed, after, index)
-        warning = warning or _gradients(pairs, after + index + 1, control, have_parted)
+        warning = warning or _gradients(pairs, after + index + 1, control, resumed, have_parted)
     return [*filter(None, (error, warning))]
 
 
@@ -184,11 +190,14 @@ def _rates(control: Trial, resumed: Trial, after: int, count: int) -> Iterator[L
         }
         if ranks := _ranks(found):
             (ours, theirs), *_ = found[ranks[0]]
-            rows = [Evidence("learning rate", f"{theirs:.6g}, where it would have been {ours:.6g}")]
-            if stack := resumed.books[ranks[0]].scheduler_made_at:
-                rows.append(Evidence("scheduler made at", stack=stack))
-            step, what = after + index + 1, "another learning rate"
-            yield Loss(what, step, ranks, _RATE, evidence=(*rows,), part="scheduler")
+            row = Evidence("learning rate", f"{theirs:.6g}, where it would have been {ours:.6g}")
+            loss = Loss("another learning rate", after + index + 1, ranks, _RATE, part="scheduler")
+            book = resumed.books[ranks[0]]
+            made = Evidence("scheduler made at", stack=book.scheduler_made_at)
+            if book.is_scheduler_late:
+                yield replace(loss, evidence=(row,), suspects=(made,))
+            else:
+                yield replace(loss, evidence=(row, made) if made.stack else (row,))
 
 
 def _average(control: Trial, resumed: Trial, after: int) -> Loss | None:
@@ -237,7 +246,7 @@ def _scale(pairs: Sequence[_Pair], step: int) -> Loss | None:
 
 
 def _gradients(
-    pairs: Sequence[_Pair], step: int, control: Trial, have_weights_parted: bool
+    pairs: Sequence[_Pair], step: int, control: Trial, resumed: Trial, have_weights_parted: bool
 ) -> Loss | None:
     """With equal weights, other gradients come from other data or other random numbers."""
     causes = collections.defaultdict(list)
@@ -256,15 +265,29 @@ def _gradients(
             causes["random" if has_drawn and not is_from_loader else "data"].append(rank)
         elif has_turned:
             causes["random" if has_drawn else "other"].append(rank)
-    words = {
-        "data": ("other data", _DATA),
-        "random": ("other random numbers", _RANDOM),
-        "other": ("other gradients", _OTHER),
-    }
-    for cause, (what, advice) in words.items():
-        if ranks := causes.get(cause):
-            return Loss(what, step, (*ranks,), advice, "warning")
+    if ranks := causes.get("data"):
+        rows = _other_position(next(each for each in pairs if each.rank == ranks[0]))
+        return Loss("other data", step, (*ranks,), _DATA, "warning", suspects=(*rows,))
+    if ranks := causes.get("random"):
+        loss = Loss("other random numbers", step, (*ranks,), _RANDOM, "warning")
+        if stack := resumed.books[ranks[0]].random_set_at:
+            row = Evidence("random state set at", stack=stack)
+            return replace(loss, advice=_RANDOM_IN_PART, suspects=(row,))
+        return loss
+    if ranks := causes.get("other"):
+        return Loss("other gradients", step, (*ranks,), _OTHER, "warning")
     return None
+
+
+def _other_position(pair: _Pair) -> Iterator[Evidence]:
+    if not ((ours := pair.ours.position) and (theirs := pair.theirs.position)):
+        return
+    if theirs.epoch is not None and ours.epoch not in (None, theirs.epoch):
+        about = f"{theirs.epoch}, where it would have been {ours.epoch}"
+        yield Evidence("sampler's epoch", about, theirs.epoch_set_at)
+    if ours.number != theirs.number:
+        about = f"number {theirs.number} of its pass, where it would have been {ours.number}"
+        yield Evidence("batch", about, theirs.loop_at)
 
 
 def losses_at_another_size(ours: Trial, theirs: Trial) -> list[Loss]:

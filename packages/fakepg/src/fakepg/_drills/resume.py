@@ -149,7 +149,7 @@ def _finding(loss: Loss, when: str, lines: Sequence[Evidence]) -> Finding:
         step=loss.step,
         ranks=loss.ranks,
         parameters=loss.parameters,
-        evidence=(*lines, *loss.evidence),
+        evidence=(*loss.suspects, *lines, *loss.evidence),
         advice=loss.advice,
     )
 

@@ -64,6 +64,8 @@ class Variation:
     """Whether the user's lines are noted, from the first choice on."""
     is_pretence: bool = False
     """Whether the choices only start that trace."""
+    maps_lines: bool = False
+    """Whether each of the user's lines is noted with the one from which it was first reached."""
 
     is_steady: bool = False
     """Whether dropout and clipping are off, so that jobs of two sizes can be compared."""

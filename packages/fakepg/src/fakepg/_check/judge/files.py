@@ -33,7 +33,7 @@ def judge(
     written = {path for trace in traces.values() for path in trace.written_files} - locks
     users: dict[str, set[int]] = collections.defaultdict(set)
     for rank, trace in traces.items():
-        for used in trace.read_files | trace.written_files:
+        for used in trace.read_files.union(trace.written_files):
             for path in written.intersection(_with_folders(used)):
                 users[path].add(rank)
     shared = {path for path, ranks in users.items() if len(ranks) > 1}

@@ -77,7 +77,10 @@ class FileLog(Subscriber):
 
     def _log(self, access: Access) -> None:
         path, is_read = self._local.qualified(access.path), access.how == "read"
-        (self._trace.read_files if is_read else self._trace.written_files).add(path)
+        if is_read:
+            self._trace.read_files.add(path)
+        else:
+            self._trace.written_files.setdefault(path, access.stack)
         self.has_read |= is_read
         self._tell(access._replace(path=path))
 

@@ -29,6 +29,7 @@ _PARTS: dict[str, Part] = {
     "torch.optim.lr_scheduler:SequentialLR": "scheduler",
     "torch.amp:GradScaler": "scaler",
 }
+_NAMED = "A finding may name its line"
 _WHOSE = "It tells a fault of the save from one of the load"
 
 
@@ -58,7 +59,9 @@ class Checkpoints(Subscriber):
                 Patch(module, "async_save", around(self._save_later), why, is_lazy=True)
                 for module in training.ASYNC_SAVERS
             ),
-            Patch(_SCHEDULER, "__init__", around(self._make_scheduler), "A finding may name it"),
+            Patch(_SCHEDULER, "__init__", around(self._make_scheduler), _NAMED),
+            Patch("torch torch.cuda", "set_rng_state", around(self._set_random), _NAMED),
+            Patch("torch.cuda", "set_rng_state_all", around(self._set_random), _NAMED),
             *(
                 Patch(owner, "state_dict", around(functools.partial(self._take, part)), _WHOSE)
                 for owner, part in _PARTS.items()
@@ -78,6 +81,12 @@ class Checkpoints(Subscriber):
 
     def _make_scheduler(self, real: Any, *args: Any, **kwargs: Any) -> None:
         self._book.scheduler_made_at = sites.current().stack
+        self._book.is_scheduler_late = any(kind == "optimizer" for kind, _ in self._book.loads)
+        real(*args, **kwargs)
+
+    def _set_random(self, real: Any, *args: Any, **kwargs: Any) -> None:
+        if self._book.checkpoint_times and not self._book.passes:
+            self._book.random_set_at = sites.current().stack
         real(*args, **kwargs)
 
     def _take(self, part: Part, real: Any, *args: Any, **kwargs: Any) -> Any:

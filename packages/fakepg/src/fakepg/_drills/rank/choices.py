@@ -63,17 +63,17 @@ class Choices:
         is_main = threading.current_thread() is threading.main_thread()
         if not (self._variation.traces_lines and is_main) or self._book.lines:
             return
-        frames = [each for each, _ in traceback.walk_stack(cpython.frame_at()) if _is_users(each)]
+        frames = [each for each, _ in traceback.walk_stack(cpython.frame_at()) if is_users(each)]
         for frame in frames:
             frame.f_trace = self._step
         if frames:
             self._step(frames[0], "line", None)
-            sys.settrace(lambda frame, *_: self._step if _is_users(frame) else None)
+            sys.settrace(lambda frame, *_: self._step if is_users(frame) else None)
 
     def _step(self, frame: FrameType, event: str, _: object) -> Any:
         if event == "return":
             callers = (each for each, _ in traceback.walk_stack(frame) if each is not frame)
-            frame = next(filter(_is_users, callers), frame)
+            frame = next(filter(is_users, callers), frame)
         if event in ("line", "return"):
             code, is_return = frame.f_code, event == "return"
             self._book.lines.append(Line(code.co_filename, frame.f_lineno, code.co_name, is_return))
@@ -82,6 +82,6 @@ class Choices:
         return self._step
 
 
-def _is_users(frame: FrameType) -> bool:
+def is_users(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     return not file.startswith("<") and sites.owner(file) == "user"

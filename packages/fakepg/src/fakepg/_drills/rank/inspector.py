@@ -17,6 +17,7 @@ from fakepg._drills.rank.checkpoints import Checkpoints
 from fakepg._drills.rank.choices import Choices
 from fakepg._drills.rank.imports import ImportLog
 from fakepg._drills.rank.inputs import LAYERS, Inputs
+from fakepg._drills.rank.line_map import LineMap
 from fakepg._drills.rank.loaders import Loaders
 from fakepg._drills.rank.noise import Noise
 from fakepg._drills.rank.reads import Reads
@@ -58,6 +59,9 @@ class DrilledInspector(Inspector):
                 if each:
                     self._observer.subscribers.append(each)
                     apply(each.patches(), self._stack)
+            if self._variation.maps_lines:
+                (line_map := LineMap(self._book)).start()
+                self._stack.callback(line_map.stop)
             self._observer.after_step = self._upsets.deliver
             # It is never left, since the script may end inside a mode of its own.
             _Functions(self._call).__enter__()  # type: ignore[no-untyped-call]

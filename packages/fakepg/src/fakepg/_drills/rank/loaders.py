@@ -16,20 +16,20 @@ from fakepg._check import sketches
 from fakepg._check.rank.data import users_iter
 from fakepg._compat import dispatcher, training
 from fakepg._compat.patching import Patch, around
-from fakepg._drills.logbook import Batch, Logbook, Readings
+from fakepg._drills.logbook import Batch, Logbook, Position, Readings
 from fakepg._drills.rank.choices import Choices
 from fakepg._model import Frame
 from fakepg._model.variation import Place, Variation
 from fakepg._observe import reading
-from fakepg._observe.events import Subscriber
+from fakepg._observe.events import Stack, Subscriber
 
 _MOST_BATCHES = 128
 _MOST_BYTES = 2**24
 
 
 class _Pass:
-    def __init__(self, made_at: Frame | None, place: Place | None) -> None:
-        self.made_at = made_at
+    def __init__(self, made_at: Frame | None, place: Place | None, start: Position) -> None:
+        self.made_at, self.start = made_at, start
         self.place = place
         """Only if nothing says how many batches there are."""
         self.drawn = collections.deque[Any]()
@@ -39,11 +39,13 @@ class _Pass:
 class Loaders(Subscriber):
     def __init__(self, variation: Variation, book: Logbook, choices: Choices) -> None:
         self.indices: Any = None
-        """Of the latest batch."""
+        self.position: Position | None = None
+        """These two are of the latest batch."""
         self._variation, self._book, self._choices = variation, book, choices
         self._made_at = weakref.WeakKeyDictionary[Any, Frame | None]()
         self._passes = weakref.WeakKeyDictionary[Any, _Pass]()
         self._feeds = {at: collections.deque(each.items) for at, each in variation.feeds.items()}
+        self._epochs_set: dict[int, tuple[int, Stack]] = {}  # By the sampler's id.
         self._depth = 0
         self._epochs = collections.Counter[Frame | None]()
         self._latest: Frame | None = None
@@ -62,6 +64,7 @@ class Loaders(Subscriber):
         why = "A drill may change what a loader gives"
         return [
             Patch("torch.utils.data:DataLoader", "__init__", around(self._make), why),
+            Patch("torch.utils.data:DistributedSampler", "set_epoch", around(self._set_epoch), why),
             Patch(*training.BEGIN_PASS, around(self._begin), why),
             Patch(*training.NEXT_INDEX, around(self._next_index), why),
             Patch(*training.NEXT_BATCH, around(self._next_batch), why),
@@ -71,6 +74,11 @@ class Loaders(Subscriber):
         real(loader, *args, **kwargs)
         self._made_at[loader] = next(iter(sites.current().stack), None)
 
+    def _set_epoch(self, real: Any, sampler: Any, epoch: Any) -> None:
+        real(sampler, epoch)
+        if isinstance(epoch, int):
+            self._epochs_set[id(sampler)] = (epoch, sites.current().stack)
+
     def _begin(self, real: Any, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         with self._loading():
             real(iterator, loader, *args, **kwargs)
@@ -78,7 +86,8 @@ class Loaders(Subscriber):
         is_stream = bool(users_iter(dataset)) and not isinstance(dataset, Sized)
         place = Place("loader", made_at) if is_stream else None
         self._epochs[made_at] += 1
-        self._passes[iterator] = _Pass(made_at, place)
+        told = self._epochs_set.get(id(getattr(loader.batch_sampler, "sampler", None)), (None, ()))
+        self._passes[iterator] = _Pass(made_at, place, Position(0, sites.current().stack, *told))
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:
@@ -115,6 +124,7 @@ class Loaders(Subscriber):
             self._ended(source)
             raise
         source.count += 1
+        self.position = source.start._replace(number=source.count)
         source.samples += _rows_of(batch) if source.place and self._variation.is_control else 0
         drawn = source.drawn.popleft() if source.drawn else None
         # An iterable data set's sampler gives a None for each sample.

@@ -46,6 +46,7 @@ class States(Subscriber):
         if self._inputs.is_outer():
             if not self._next.passes and self._loaders.indices is not None:
                 self._next.indices = zlib.crc32(repr(self._loaders.indices).encode())
+                self._next.position = self._loaders.position
             self._next.passes += 1
 
     def unscaled(self, scale: float) -> None:

@@ -1,6 +1,7 @@
 """Turns dropout and clipping off, and notes what the first step shows of the model and its loss."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -103,11 +104,17 @@ class Steady(Subscriber):
 
     def call_started(self, call: Call) -> None:
         signature, model = call.signature, self._model
-        if model.first_operator and not self._book.passes and KINDS[signature.kind] == "all_gather":
-            is_float = all(each.is_floating_point for each in signature.dtypes)
+        if not (self._is_in_first_step() and all(e.is_floating_point for e in signature.dtypes)):
+            return
+        kind, site, shapes = KINDS[signature.kind], signature.site, signature.input_shapes
+        if not self._book.passes:
             # FSDP gathers parameters, in one dimension.
-            if is_float and any(len(each) > 1 for each in signature.input_shapes):
-                model.gathered_at = model.gathered_at or signature.site.stack
+            if kind == "all_gather" and any(len(each) > 1 for each in shapes):
+                model.gathered_at = model.gathered_at or site.stack
+        elif kind in ("all_reduce", "reduce_scatter") and signature.op().reduce_op == "SUM":
+            is_ddps = site.phase == "backward" and site.stack == model.backward_at
+            if not is_ddps and any(math.prod(each) > 1 for each in shapes):
+                model.summed_at = model.summed_at or site.stack
 
     def backward_started(self, given: training.Pass) -> None:
         if not self._model.backward_at:

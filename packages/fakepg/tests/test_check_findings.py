@@ -310,6 +310,43 @@ def test_a_split_that_each_rank_draws_itself_is_blamed():
     assert "different indices" in only_finding(job, "same-data").advice
 
 
+def test_a_list_that_each_rank_shuffles_itself_is_blamed():
+    def job(is_broken):
+        random.seed(dist.get_rank() * is_broken)
+        random.shuffle(rows := [*ROWS, *(ROWS + 2)])  # here
+        train_on(DataLoader(rows, batch_size=8, sampler=DistributedSampler(rows)))
+
+    only_finding(job, "same-data")
+
+
+@slow
+def test_persistent_workers_that_never_see_the_new_epoch():
+    def job(is_broken):
+        class Shifted(torch.utils.data.Dataset):
+            def __init__(self):
+                self.epoch, self.for_the_log = 0 if is_broken else torch.zeros(1).share_memory_(), 0
+
+            def __len__(self):
+                return len(ROWS)
+
+            def __getitem__(self, index):
+                return ROWS[index] + self.epoch
+
+        def batches():
+            for epoch in range(2):
+                sampler.set_epoch(epoch)
+                yield from loader
+                data.epoch += 1
+                data.for_the_log += 1
+
+        sampler = DistributedSampler(data := Shifted())
+        loader = DataLoader(data, 8, sampler=sampler, **workers)  # here
+        train_on(batches())
+
+    workers = {"num_workers": 1, "persistent_workers": True}
+    assert "`epoch`" in only_warning(job, "same-order").summary
+
+
 def test_a_sampler_that_is_never_told_the_epoch():
     def job(is_broken):
         def batches():

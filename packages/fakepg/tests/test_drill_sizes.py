@@ -92,6 +92,34 @@ def test_gathered_negatives_whose_labels_have_no_offset():
 
 
 @slow
+def test_a_script_that_slices_by_its_own_batch_size_is_not_accused():
+    job = """
+        from torch.distributed.nn import all_gather
+
+        def contrast(x):
+            both = model(torch.cat([x, x.flip(1)]))
+            scores = both[:4] @ torch.cat(all_gather(both[4:])).T
+            return F.cross_entropy(scores, torch.arange(4).cuda() + 4 * rank)
+    """
+    note = holds("one-rank", PLAIN, job, training("contrast(x)"), outcome="undecided")
+    assert "their order matters" in note
+
+
+@slow
+def test_a_sum_with_no_backward_is_blamed_for_its_factor():
+    job = """
+        def correlation(x):
+            products = (z := model(x)).T @ z
+            dist.all_reduce(products) if broken else None  # here
+            return (products if broken else dist.nn.all_reduce(products)).square().mean()
+    """
+    found = only_finding(
+        "one-rank", "import torch.distributed.nn", PLAIN, job, training("correlation(x)")
+    )
+    assert (found.factor, "all_reduce" in found.source.code) == (pytest.approx(0.5, 1e-4), True)
+
+
+@slow
 def test_gradients_that_the_script_sums_are_blamed_on_its_call():
     job = """
         op = dist.ReduceOp.SUM if broken else dist.ReduceOp.AVG
@@ -269,6 +297,8 @@ def test_a_job_that_needs_one_node(name):
         ("x = data[local_rank::world].to(device)", True),
         ("generator.manual_seed(args.seed + args.local_rank)", True),
         ("sampler = Shards(data, rank=local_rank)", True),
+        ("batches = Grouped(lengths, 8, world, local_rank)", True),
+        ("x = data.to(local_rank)", False),
         ("loss = loss / torch.cuda.device_count()", True),
         ('size = int(os.environ["LOCAL_WORLD_SIZE"])', True),
         ('rank, local_rank = dist.get_rank(), int(os.environ["LOCAL_RANK"])', False),

@@ -5,7 +5,7 @@ import itertools
 import math
 import pickle
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,13 +40,13 @@ class Shares:
             self._copies = max(self._copies, [*given.values()], key=len)
         self.count = len(self._copies)
 
-    def joined(self) -> Feeds:
-        """Each batch holds one of every copy."""
-        batches = self._feeds(lambda shares: [[*each] for each in zip(*shares, strict=False)])
+    def joined(self, order: Literal[1, -1] = 1) -> Feeds:
+        """Each batch holds one of every copy. With -1, the last copy's comes first."""
+        batches = self._feeds(lambda shares: [[*e[::order]] for e in zip(*shares, strict=False)])
         # With several rows for each sample, as for two views, their order is not known.
         sizes = {(_size(share[0]),) for each in self._shares.values() for share in each}
         by_sample = {key: each for key, each in self._draws().items() if each[0].shape[:1] in sizes}
-        draws = {key: _joined_draws(each) for key, each in by_sample.items()}
+        draws = {key: _joined_draws(each[::order]) for key, each in by_sample.items()}
         return Feeds(batches, {key: each for key, each in draws.items() if each})
 
     def in_turn(self) -> Feeds:

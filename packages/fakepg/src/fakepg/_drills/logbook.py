@@ -148,6 +148,8 @@ class Model:
     """Whether random numbers were drawn after that operator, other than a `Draw`'s."""
     gathered_at: Stack | None = None
     """Where floats were first gathered from other ranks, between that operator and backward."""
+    pooled_at: Stack = ()
+    """Where more than one float was first all-reduced in that time."""
     summed_at: Stack = ()
     """Where the script itself has first summed gradients over the ranks."""
 

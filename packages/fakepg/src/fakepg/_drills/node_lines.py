@@ -11,14 +11,14 @@ from fakepg._model import Evidence, Finding, Frame
 _MOST_LINES = 3
 _RANK = r"[\w.]*local_?rank"
 _HARMLESS = re.compile(
-    rf"""(device\w*|cuda)["']?[(=:,][^()]*?{_RANK}  # It picks a GPU.
+    rf"""(device\w*|cuda|\.to)["']?[(=:,][^()]*?{_RANK}  # It picks a GPU.
     |%\s*[\w.]*device_count | ^[^=]*local_?(rank|world)[^=]*=(?!=).*  # It is given its right name.
-    |^(if|elif|assert|print)\b.* | \#.*""",
+    |^(if|elif|assert|print|def|return)\b.* | \#.*""",
     re.IGNORECASE | re.VERBOSE,
 )
 _COMPUTES = re.compile(
     rf"""[-+*/%[]\s*{_RANK} | {_RANK}\s*[-+*/%] | \brank\s*=(?!=).*{_RANK}
-    |local_world_size | device_count\(""",
+    |(sampler|batches|data|loader|shard|seed).*{_RANK} | local_world_size | device_count\(""",
     re.IGNORECASE | re.VERBOSE,
 )
 

@@ -139,6 +139,13 @@ class _Comparison:
             return Conclusion("each rank trains as one would alone. Part of the loss is a sum.")
         if any(each.kind == "uneven-weights" for each in self._first_findings()):
             return Conclusion("the gradients differ, as `uneven-weights` says.")
+        if self._is_enlarged:
+            swapped = self._gradient(self._on_one_rank(self._shares.joined(-1), 1), 0)
+            if not _is_near(swapped, theirs, close):
+                raise Undecided(
+                    "one rank cannot be given the same samples: in a larger batch their order "
+                    "matters, as it does where a script slices by its own batch size."
+                )
         share = sketches.length(ours - theirs) / sketches.length(theirs)
         summary = f"have other gradients than one rank with the same samples, by {share:.0%}"
         rows = [Evidence("gathered at", stack=gathered_at or ()), *self._lines(None)]
@@ -232,6 +239,7 @@ class _Comparison:
             if factor > 1:
                 calls = [Evidence("summed at", stack=e.summed_at) for e in models if e.summed_at]
             calls += [Evidence("gathered at", stack=e.gathered_at) for e in models if e.gathered_at]
+            calls += [Evidence("summed at", stack=e.pooled_at) for e in models if e.pooled_at]
         lines = [rows[each] for each in sorted(rows, key=lambda line: (line.file, line.line))]
         return [*calls[:1], *lines[:3], Evidence("backward at", stack=one.backward_at)]
 

@@ -91,7 +91,7 @@ def _across(traces: Traces, copies: Sequence[tuple[int, ...]]) -> Iterator[Findi
                 all_ranks = sorted({ranks[at] for each in found for at in (each.one, each.other)})
                 source = chosen[0][one]
                 finding = _finding(who, found[0], source, (*all_ranks,), _BY_RANK)
-                yield _by_order(finding, source) if is_by_order else finding
+                yield _by_order(finding, source, traces[one]) if is_by_order else finding
 
 
 def _repeats(passes: Sequence[dict[int, LoaderPass]]) -> tuple[list[repeats.Repeat], bool]:
@@ -110,8 +110,9 @@ def _repeats(passes: Sequence[dict[int, LoaderPass]]) -> tuple[list[repeats.Repe
     return look(False), True
 
 
-def _by_order(finding: Finding, source: LoaderPass) -> Finding:
-    rows = [Evidence("subset made at", stack=source.subset_made_at), *finding.evidence]
+def _by_order(finding: Finding, source: LoaderPass, trace: RankTrace) -> Finding:
+    lines = {"shuffled at": trace.shuffled_at, "subset made at": source.subset_made_at}
+    rows = [*(Evidence(label, stack=stack) for label, stack in lines.items()), *finding.evidence]
     return replace(finding, evidence=tuple(each for each in rows if each.stack), advice=_BY_ORDER)
 
 
@@ -140,7 +141,42 @@ def same_order(traces: Traces) -> list[Finding]:
             is_epoch = first.is_whole and first.indices.tolist() != sorted(first.indices)
             if is_epoch and later and all(_begins(first, each) for each in later):
                 found[line][rank] = [first, *later]
-    return [_of_order(each) for each in found.values()]
+    return [*map(_of_order, found.values()), *itertools.islice(_of_kept_workers(traces), 1)]
+
+
+def _of_kept_workers(traces: Traces) -> Iterator[Finding]:
+    for rank, trace in traces.items():
+        firsts: dict[tuple[Stack, int], LoaderPass] = {}
+        for later in (each for each in of_training(trace) if each.settings):
+            first = firsts.setdefault((later.loader_made_at, later.loader), later)
+            changed = [
+                name for name, now in later.settings.items() if first.settings.get(name) != now
+            ]
+            if changed and _has_same_samples(first, later):
+                yield Finding(
+                    kind="same-order",
+                    severity="warning",
+                    summary=f"a loader's persistent workers do not see the data set's new "
+                    f"`{changed[0]}`, and give the first epoch's samples again",
+                    step=later.step,
+                    ranks=(rank,),
+                    evidence=(
+                        Evidence("loader made at", stack=later.loader_made_at),
+                        Evidence("epoch begins at", stack=later.started_at),
+                    ),
+                    advice="Each has its own copy of the data set, from the first epoch. Keep the "
+                    "value in a tensor in shared memory, or turn `persistent_workers` off.",
+                )
+
+
+def _has_same_samples(first: LoaderPass, later: LoaderPass) -> bool:
+    """Under each index that both have, or at each place in a stream."""
+    ours, theirs = (
+        dict(zip(e.indices, e.contents, strict=True) if any(e.indices) else enumerate(e.contents))
+        for e in (first, later)
+    )
+    both = ours.keys() & theirs.keys()
+    return len(both) >= _FEWEST_SHUFFLED and all(ours[each] == theirs[each] for each in both)
 
 
 def _begins(first: LoaderPass, later: LoaderPass) -> bool:

@@ -71,6 +71,7 @@ class DataLog(Subscriber):
             sampler_made_at=source.sampler_made_at,
             subset_made_at=source.subset_made_at,
             iterated_at=users_iter(loader.dataset if sampler is None else sampler),
+            settings=_settings(loader.dataset) if loader.persistent_workers else {},
         )
         self._trace.passes.append(noted)
         return noted
@@ -96,6 +97,15 @@ def users_iter(source: object) -> Stack:
     if code is None or sites.owner(code.co_filename) != "user":
         return ()
     return (sites.frame_at(code.co_filename, code.co_firstlineno, code.co_name),)
+
+
+def _settings(dataset: object) -> dict[str, object]:
+    methods = (getattr(type(dataset), name, None) for name in ("__getitem__", "__iter__"))
+    names = {
+        name for each in methods if inspect.isfunction(each) for name in each.__code__.co_names
+    }
+    attributes = getattr(dataset, "__dict__", {}).items()
+    return {k: v for k, v in attributes if k in names and type(v) in (int, float, bool, str)}
 
 
 def _as_list(indices: Any) -> list[int]:

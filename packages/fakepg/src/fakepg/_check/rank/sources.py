@@ -1,4 +1,4 @@
-"""Notes the lines that faults in training come from: seeds, schedules, clips, saves and loads."""
+"""Notes the lines that faults in training come from: seeds, casts, clips, saves and so on."""
 
 import functools
 import random
@@ -53,6 +53,7 @@ class SourceLines(Subscriber):
         return [
             *(Patch(*at, around(seed), why) for at, seed in seeds.items()),
             *(Patch(each, "step", around(self._schedule), why) for each in _SCHEDULERS),
+            Patch("random", "shuffle", around(self._shuffle), why),
             Patch(*training.CLIP, around(self._clip), why),
             Patch("torch.nn:Module", "to half bfloat16 type", around(self._cast), why),
         ]
@@ -65,6 +66,12 @@ class SourceLines(Subscriber):
             with self._observer.guarded():
                 seed = next(iter([*args, *kwargs.values()]), None)
                 self._trace.seeds[generator] = (repr(seed)[:40], sites.current().stack)
+        return real(*args, **kwargs)
+
+    def _shuffle(self, real: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (self._trace.passes or self._trace.steps):
+            with self._observer.guarded():
+                self._trace.shuffled_at = sites.current().stack
         return real(*args, **kwargs)
 
     def _schedule(self, real: Any, *args: Any, **kwargs: Any) -> Any:

@@ -112,6 +112,8 @@ class RankTrace:
     loads: list[RankLoad] = field(default_factory=list)
     seeds: dict[str, tuple[str, Stack]] = field(default_factory=dict)
     """By generator, the last seed before the first step."""
+    shuffled_at: Stack = ()
+    """The last line that has shuffled a list, before any loader gave a batch."""
     scheduled_at: Stack = ()
     """The last line that has stepped a scheduler, after the first update."""
     saves: list[RankSave] = field(default_factory=list)

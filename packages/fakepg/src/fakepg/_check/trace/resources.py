@@ -47,6 +47,8 @@ class LoaderPass:
     subset_made_at: Stack
     iterated_at: Stack
     """The user's `__iter__` of its sampler or data set."""
+    settings: dict[str, object]
+    """If its workers persist, the data set's plain attributes that make its samples."""
     contents: "array.array[int]" = field(default_factory=lambda: array.array("I"))
     indices: "array.array[int]" = field(default_factory=lambda: array.array("q"))
     """These two have a digest and an index for each sample."""

@@ -111,6 +111,8 @@ class Steady(Subscriber):
             # FSDP gathers parameters, in one dimension.
             if kind == "all_gather" and any(len(each) > 1 for each in shapes):
                 model.gathered_at = model.gathered_at or site.stack
+            elif kind == "all_reduce" and any(math.prod(each) > 1 for each in shapes):
+                model.pooled_at = model.pooled_at or site.stack
         elif kind in ("all_reduce", "reduce_scatter") and signature.op().reduce_op == "SUM":
             is_ddps = site.phase == "backward" and site.stack == model.backward_at
             if not is_ddps and any(math.prod(each) > 1 for each in shapes):

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from test_exec import TORCHRUN
 
 from fakepg._model import Config, Evidence, Finding, Frame, Report
 from fakepg._report import ci
@@ -26,6 +27,12 @@ for epoch in itertools.count() if "for ever" in sys.argv else range(2):
         model(x).square().mean().backward()
         optimizer.step(), optimizer.zero_grad()
 """
+
+
+@pytest.mark.slow
+def test_the_last_line_of_exec_counts_the_warnings(cli):
+    done = cli("exec", "--check", "--", *TORCHRUN, "train.py", script=WARNS)
+    assert (done.returncode, "fakepg: Passed, with 1 warning.\n" in done.stderr) == (0, True)
 
 
 def test_a_warning_fails_only_a_strict_check(cli, tmp_path):

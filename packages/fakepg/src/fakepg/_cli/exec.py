@@ -23,7 +23,7 @@ from fakepg._cli.arguments import (
 from fakepg._launch.order import check_installed
 from fakepg._model import Config, Fault, Report, WorldError, text
 from fakepg._model.config import never_fired
-from fakepg._model.report import INCONCLUSIVE, exit_status, outcome_line, undecided_drills
+from fakepg._model.report import INCONCLUSIVE, exit_status, outcome_line
 
 if TYPE_CHECKING:
     from fakepg._world.commands import CommandResult
@@ -186,7 +186,8 @@ def _sum_up(ran: "CommandResult", config: Config, outputs: worlds.Outputs) -> in
     for line in lines:
         worlds.notice(line)
     if config.checks and not lines:
-        worlds.notice(f"Passed.{undecided_drills(last.report)}")
+        warnings = tuple(finding for each in reports for finding in each.findings)
+        worlds.notice(outcome_line(replace(reports[-1], findings=warnings)))
     statuses = {exit_status(each, config.waives(INCONCLUSIVE)) for each in reports} - {0}
     if any(isinstance(each, KeyboardInterrupt) for each in ran.endings):
         return ran.status or (min(statuses) if config.checks else 0)

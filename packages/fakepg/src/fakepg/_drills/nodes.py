@@ -44,8 +44,12 @@ def drill(bench: Bench) -> Conclusion:
 
 def _with_causes(finding: Finding, bench: Bench) -> Finding:
     """Following every line is slow, so it takes two runs of their own."""
+    if finding.details and finding.kind != "exception":  # Its text shows no evidence.
+        return finding
     variation, steps = Variation(maps_lines=True), _steps_needed(bench)
     one, two = (bench.run(variation, checks=True, nodes=each, steps=steps) for each in (1, 2))
+    if one.ending != "finished":
+        return finding
     rows = [*node_lines.decisions(finding, one, two)][:1]
     if finding.kind == "exception":
         rows += node_lines.missing_files(finding, one)

@@ -156,7 +156,7 @@ def outcome_line(report: Report) -> str:
     if report.passed:
         warnings = text.counted(len(report.findings), "warning")
         line = f"Passed, with {warnings}." if report.findings else "Passed. No finding."
-        return line + undecided_drills(report)
+        return line + _undecided_drills(report)
     causes = [text.counted(len(report.findings), "finding")] if report.findings else []
     if report.failure:
         causes.append(f"the job did not finish ({report.failure.kind}: {report.failure.summary})")
@@ -165,7 +165,7 @@ def outcome_line(report: Report) -> str:
     return f"Failed: {', and '.join(causes)}."
 
 
-def undecided_drills(report: Report) -> str:
+def _undecided_drills(report: Report) -> str:
     """What follows the word that a job has passed."""
     names = [each.name for each in report.drills if each.outcome == "undecided"]
     return f" Undecided drills: {', '.join(names)}." if names else ""

@@ -85,7 +85,9 @@ def test_transformers_flash_attention_gives_the_logits_and_gradients_of_its_own(
     def run():
         import transformers as hf
 
-        found, tokens = [], torch.randint(32, (2, 12), device="cuda")
+        torch.manual_seed(0)
+        # A row that starts with the padding token overflows the eager gradient in float16.
+        found, tokens = [], torch.randint(1, 32, (2, 12), device="cuda")
         mask = torch.arange(12, device="cuda") < tokens.new_tensor([[12], [7]])
         for name in (attention, "eager"):
             torch.manual_seed(0)
@@ -182,6 +184,7 @@ def test_bitsandbytes_layers_and_optimizers_are_close_to_those_without_quantizat
         for kind in (bnb.optim.Adam32bit, bnb.optim.Adam8bit, bnb.optim.PagedAdam8bit):
             found = trained(lambda w, kind=kind: kind(w, 0.1), "cuda", 2**17)
             assert (found - adam).abs().median() < 3e-3
+        torch.manual_seed(0)
         plain, x = torch.nn.Linear(64, 64), torch.randn(8, 64, requires_grad=True)
         expected = (y := plain(x), *torch.autograd.grad(y.square().sum(), x))
         for layer, error in [

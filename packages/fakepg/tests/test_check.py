@@ -118,6 +118,26 @@ def test_replicas_that_were_never_equal():
     assert "never equal" in only_finding(job, "replica-drift", 3).summary
 
 
+@pytest.mark.parametrize("by_value", [True, False])
+def test_a_clip_is_listed_as_not_checked_only_if_it_explains_a_gradient(by_value):
+    def job():
+        class Twice(torch.autograd.Function):
+            forward = staticmethod(lambda _, x: x.clone())
+            backward = staticmethod(lambda _, gradient: 2 * gradient)
+
+        def clip(step):
+            average(model.parameters())
+            clipper = nn.utils.clip_grad_value_ if by_value else nn.utils.clip_grad_norm_
+            clipper(model.parameters(), 0.01)
+
+        model = nn.ModuleList([linear(), linear(1)])
+        train(model, lambda x: model[1](Twice.apply(model[0](x))), clip)
+
+    check = checked(job)
+    assert [each.kind for each in check.findings] == ["wrong-gradient"], str(check)
+    assert any("as they were before that" in each for each in check.not_checked) == by_value
+
+
 def test_a_scheduler_that_steps_on_one_rank():
     def job(is_broken):
         model = DistributedDataParallel(linear())

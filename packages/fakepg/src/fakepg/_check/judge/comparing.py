@@ -76,8 +76,11 @@ def compare(
     for ranks in joined(sweeps[0], links):
         comparison = sorted_of(fits, ranks)
         if changes := _changes(comparison):
+            right = {(fit.rank, fit.key) for fit in comparison.right}
             comparison = sorted_of(fits_of(as_reduced=True), ranks)
-            comparison.changes = changes
+            # A change that explains nothing has not been left out of what passes.
+            if any((fit.rank, fit.key) not in right for fit in comparison.right):
+                comparison.changes = changes
         found.append(comparison)
     return found
 

@@ -33,8 +33,6 @@ _THREAD = (
 )
 _CAUSES = ("streams", "freed", "thread")
 """As `Cause` in csrc/device/interpreter.h."""
-_STEP = "the step's thread"
-"""As in csrc/device/thread_races.cpp."""
 
 _untold: list[Finding] = []
 _tell: Callable[[Finding], None] = _untold.append
@@ -103,7 +101,7 @@ def race_error(
     tensor = f"a {dtype}{shape} tensor"
     if _CAUSES[cause] == "thread":
         summary = f"a thread and an optimizer's step use {tensor}"
-        return _error(first, second, summary, _THREAD, blames_first=first.stream != _STEP)
+        return _error(first, second, summary, _THREAD, blames_first=True)
     if _CAUSES[cause] == "freed":
         return _error(first, second, "two streams use the memory of a freed tensor", _FREED)
     is_call = "'s stream for group" in first.stream

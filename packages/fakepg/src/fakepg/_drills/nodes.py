@@ -55,14 +55,9 @@ def _with_causes(finding: Finding, bench: Bench) -> Finding:
         rows += node_lines.missing_files(finding, one)
     elif finding.kind in ("same-data", "one-node-only"):
         rows += node_lines.uses_of_one_node(two)
-    named = {row.stack[:1] for row in finding.evidence}
-    # A row that the finding has itself says more.
-    firsts = [
-        next(e for e in finding.evidence if e.stack[:1] == row.stack[:1])
-        if row.stack[:1] in named
-        else row
-        for row in rows
-    ]
+    # The finding's own first row for a line says more.
+    own = {row.stack[:1]: row for row in reversed(finding.evidence)}
+    firsts = [own.get(row.stack[:1], row) for row in rows]
     return replace(finding, evidence=(*dict.fromkeys([*firsts, *finding.evidence]),))
 
 

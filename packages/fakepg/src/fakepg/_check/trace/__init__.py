@@ -131,8 +131,7 @@ class RankTrace:
     """These two name GPUs by their UUIDs."""
     read_files: set[str] = field(default_factory=set)
     written_files: dict[str, Stack] = field(default_factory=dict)
-    """Each with the first line that has written it."""
-    """The inspector gives the events that order their uses, in blocks."""
+    """Each with its first writer's line. The inspector gives the events that order their uses."""
     lock_files: set[str] = field(default_factory=set)
     unreadable: set[int] = field(default_factory=set)
     """The ids of the trained tensors that are no views of plain memory."""

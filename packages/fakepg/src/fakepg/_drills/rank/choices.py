@@ -72,14 +72,18 @@ class Choices:
 
     def _step(self, frame: FrameType, event: str, _: object) -> Any:
         if event == "return":
-            callers = (each for each, _ in traceback.walk_stack(frame) if each is not frame)
-            frame = next(filter(is_users, callers), frame)
+            frame = users_caller(frame) or frame
         if event in ("line", "return"):
             code, is_return = frame.f_code, event == "return"
             self._book.lines.append(Line(code.co_filename, frame.f_lineno, code.co_name, is_return))
             if len(self._book.lines) >= MOST_LINES:
                 sys.settrace(None)
         return self._step
+
+
+def users_caller(frame: FrameType) -> FrameType | None:
+    callers = (each for each, _ in traceback.walk_stack(frame) if each is not frame)
+    return next(filter(is_users, callers), None)
 
 
 def is_users(frame: FrameType) -> bool:

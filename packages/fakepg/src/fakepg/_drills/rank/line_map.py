@@ -9,7 +9,7 @@ from typing import Any
 from fakepg._backend import sites
 from fakepg._compat import cpython
 from fakepg._drills.logbook import Logbook
-from fakepg._drills.rank.choices import is_users
+from fakepg._drills.rank.choices import is_users, users_caller
 from fakepg._model import Frame
 
 
@@ -29,8 +29,7 @@ class LineMap:
     def _tracer(self, frame: FrameType) -> Callable[..., Any] | None:
         if not is_users(frame):
             return None
-        callers = (each for each, _ in traceback.walk_stack(frame) if each is not frame)
-        before = next(map(self._line_of, filter(is_users, callers)), None)
+        before = self._line_of(caller) if (caller := users_caller(frame)) else None
 
         def step(frame: FrameType, event: str, _: object) -> Callable[..., Any]:
             nonlocal before

@@ -203,10 +203,23 @@ def test_a_run_on_zeros_takes_no_memory_for_the_weights():
 def test_a_result_whose_shape_depends_on_the_data_is_refused_by_name():
     model = Model(lambda m, x: m.b(m.c(x)).sum() / len(m.c(x)))
     model.c = Lambda(lambda m, x: x[x[:, 0] >= 0])
+    with pytest.raises(ValueError, match="changes with the data of c"):
+        split(model, torch.ones(64, WIDTH), at=["b"])
+    model.c = Lambda(lambda m, x: x[x[:, 0] > -100])  # Noise does not reach that far.
     stages = split(model, x := torch.ones(4, WIDTH), at=["b"])
-    x[0] = -1
+    x[0] = -100
     with pytest.raises(RuntimeError, match=r"c gives a tensor of shape \[3, 6\]"):
         through(stages, x)
+
+
+def test_a_module_that_rejects_noise_is_split():
+    def inner(m, x):
+        assert (x >= 0).all()
+        return x.sqrt()
+
+    model, x = Model(lambda m, x: m.b(m.c(x))), torch.rand(4, WIDTH)
+    model.c = Lambda(inner)
+    assert torch.equal(through(split(model, x, at=["b"]), x), model(x))
 
 
 def test_a_trace_survives_a_debugger_that_holds_its_frames():
@@ -264,6 +277,11 @@ def keeping_a_number(m, x):
     return x
 
 
+def counting_aside(m, x):
+    ASIDE[:] = [int((x > 0).sum())]
+    return x
+
+
 def with_a_loss(m, x):
     pipecomm.add_loss((x := m.a(x)).sum())
     return m.b(x)
@@ -299,6 +317,23 @@ def test_what_a_trace_would_get_wrong_is_refused():
         model.c = Lambda(inner) if inner else model.c
         with pytest.raises(ValueError, match=text):
             split(model, torch.ones(2, WIDTH), at=["b"])
+
+
+@pytest.mark.parametrize(
+    ("function", "inner"),
+    [
+        (lambda m, x: m.b(m.c(x)) * ASIDE[0], counting_aside),
+        (lambda m, x: m.b(m.c(x)) + torch.tensor([ASIDE[0]]), counting_aside),
+        (lambda m, x: m.b(m.a(m.c(x)) if ASIDE[0] else m.c(x)), counting_aside),
+        (lambda m, x: (m.b(m.c(x)), ASIDE[0]), counting_aside),
+        (lambda m, x: m.b(x * m.c(x)), lambda m, x: x.sum().item()),
+    ],
+)
+def test_a_number_from_a_run_on_zeros_is_not_frozen(function, inner):
+    model = Model(function)
+    model.c = Lambda(inner)
+    with pytest.raises(ValueError, match="changes with the data of c, and"):
+        split(model, torch.ones(2, WIDTH), at=["b"])
 
 
 @pytest.mark.slow

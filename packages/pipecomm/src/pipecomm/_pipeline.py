@@ -164,7 +164,7 @@ class Pipeline:
         for loss, weight in self._added:
             total.add_(_losses.value_of(loss).to(total), alpha=weight)
         dist.all_reduce(total, group=self._channel.group)
-        return total if any(p.dtype == total.dtype for p in self._parameters()) else total.float()
+        return self._narrowed(total)
 
     def state(self, optimizers: Optimizer | Sequence[Optimizer] = ()) -> State:
         """The weights of this rank's stages and the state of its optimizers, for a checkpoint.
@@ -182,8 +182,10 @@ class Pipeline:
         """
         parameters, duplicates = self._parameters(), set(map(id, self._ties.duplicates()))
         counted = [each for each in parameters if id(each) not in duplicates]
-        total = _norm.total_norm(self._channel, counted, norm_type)
-        return total if any(each.dtype == total.dtype for each in parameters) else total.float()
+        return self._narrowed(_norm.total_norm(self._channel, counted, norm_type))
+
+    def _narrowed(self, total: torch.Tensor) -> torch.Tensor:
+        return total if any(p.dtype == total.dtype for p in self._parameters()) else total.float()
 
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False

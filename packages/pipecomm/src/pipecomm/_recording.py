@@ -35,12 +35,22 @@ class Needs:
     """What the earlier passes of a trace have found."""
 
     on_zeros: set[type] = field(default_factory=set)  # The kinds of module that need values.
+    without_noise: set[type] = field(default_factory=set)  # Those of them that raise on noise.
     taps: set[tuple[Place, Tap]] = field(default_factory=set)
+
+    def runs_on_zeros(self, module: nn.Module) -> bool:
+        return _own_class(module) in self.on_zeros
+
+
+def _own_class(module: nn.Module) -> type:
+    """The one that it had before `keep_whole`."""
+    return type(module).__mro__[1]
 
 
 @dataclass
 class Recording:
     needs: Needs
+    is_noisy: bool  # Whether noise stands in for the zeros.
     calls: list[Call] = field(default_factory=list)
     outputs: list[list[torch.Tensor]] = field(default_factory=list)
     result: Template | None = None
@@ -196,17 +206,18 @@ def _run(
     recording: Recording, module: nn.Module, name: str, call: Callable[..., Any], given: Any
 ) -> tuple[Any, dict[Tap, torch.Tensor]]:
     """Run a module for the shapes of its results. Also gives all that could leak out of it."""
-    kind, first = type(module).__mro__[1], _torch.next_node_number()
-    recording.is_on_zeros = is_on_zeros = kind in recording.needs.on_zeros
+    first = _torch.next_node_number()
+    recording.is_on_zeros = is_on_zeros = recording.needs.runs_on_zeros(module)
     recording.is_between_modules = False
 
     def mark(tensor: torch.Tensor) -> None:
         if (storage := _torch.storage_of(tensor)) is not None:
             recording.made_up[storage] = name
 
+    is_noisy = recording.is_noisy and _own_class(module) not in recording.needs.without_noise
     arguments: Any = contextlib.nullcontext(given)
     if is_on_zeros:
-        arguments = _zeros.in_place_of(module, given, mark)
+        arguments = _zeros.in_place_of(module, given, mark, is_noisy)
     try:
         with (
             _torch.untraced(),
@@ -220,7 +231,10 @@ def _run(
                 raise TraceAgain
     except Exception as error:
         if not is_on_zeros:
-            recording.needs.on_zeros.add(kind)
+            recording.needs.on_zeros.add(_own_class(module))
+            raise TraceAgain from None
+        if is_noisy:
+            recording.needs.without_noise.add(_own_class(module))
             raise TraceAgain from None
         raise SplitError(
             f"{name} runs neither on tensors without data nor on zeros, and split needs the shapes "
@@ -265,7 +279,7 @@ def _record(module: nn.Module, name: str, call: Callable[..., Any], given: Any) 
     recording.counts[name] += 1
     taps = tuple(tap for tap in inner if (place, tap) in recording.needs.taps)
     like, shapes = (made := [*own, *(inner[tap] for tap in taps)]), None
-    if type(module).__mro__[1] in recording.needs.on_zeros:
+    if recording.needs.runs_on_zeros(module):
         with _torch.untraced():
             like, shapes = _zeros.shaped(made, tensors, sizes)
     recording.calls.append(Call(name, arguments, result, taps, shapes))

@@ -95,11 +95,15 @@ class Run:
         assert layout is not None
         are_new = stage > 0 and stage - 1 not in self._stages
         output, leaves = self._stages[stage].forward(layout, tensors, are_new)
-        loss = self._finish(microbatch, output) if stage == self._last else None
+        if stage == self._last:
+            loss, outputs = self._finish(microbatch, output), list[torch.Tensor]()
+        else:
+            loss, (tree, outputs) = None, _layout.flatten(output)
+            self._note(stage, microbatch, _layout.layout_of(tree, outputs))
+            self.results[True, stage, microbatch] = outputs
         if losses := self._collected.copy():
             self._collected.clear()
             self.added += [(microbatch, each.detach()) for each in losses]
-        tree, outputs = _layout.flatten(output) if stage != self._last else ((), [])
         if self._weights is not None:
             if loss is not None:
                 losses.insert(0, loss)
@@ -108,9 +112,6 @@ class Run:
             weight = self._weights[microbatch]
             seeds = [self._seed(each, weight) for each in losses if each.requires_grad]
             self._stages[stage].remember(microbatch, leaves, outputs + losses, seeds)
-        if stage != self._last:
-            self._note(stage, microbatch, _layout.layout_of(tree, outputs))
-            self.results[True, stage, microbatch] = outputs
 
     def _seed(self, loss: torch.Tensor, weight: float) -> torch.Tensor:
         if (key := (weight, loss.shape, loss.dtype)) not in self._seeds:

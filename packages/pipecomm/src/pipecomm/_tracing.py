@@ -144,9 +144,15 @@ class Tracer:
     def trace(self, inputs: Layout, training: bool) -> Trace:
         """`inputs` describes (args, kwargs). Sizes stay symbolic wherever the model allows."""
         needs = Needs()
+        trace = self._settled(inputs, training, needs, is_noisy=False)
+        if needs.on_zeros:
+            _require_same(trace, self._settled(inputs, training, needs, is_noisy=True))
+        return trace
+
+    def _settled(self, inputs: Layout, training: bool, needs: Needs, is_noisy: bool) -> Trace:
         while True:  # Each pass that is repeated has added to the needs, which are finite.
             with contextlib.suppress(TraceAgain):
-                return self._trace(inputs, training, needs)
+                return self._trace(inputs, training, Recording(needs, is_noisy))
 
     def _refusal(self, error: Exception, inputs: Layout, recording: Recording) -> SplitError:
         if _torch.is_of_untraced_tensor(error):
@@ -163,9 +169,9 @@ class Tracer:
             "turn off what makes it so, or move it into a module that is not cut"
         )
 
-    def _trace(self, inputs: Layout, training: bool, needs: Needs) -> Trace:
+    def _trace(self, inputs: Layout, training: bool, recording: Recording) -> Trace:
         flat = _Flat(self._model.train(training), self._opened, inputs.tree, self._kwargs)
-        active.recording = recording = Recording(needs)
+        active.recording = recording
         try:
             with _as_in_a_new_thread():
                 tensors = [torch.empty(s.shape, dtype=s.dtype, device="cpu") for s in inputs.specs]
@@ -199,6 +205,26 @@ class Tracer:
             recording.result,
             _torch.shape_guard([size for each in inputs_seen for size in each.shape]),
         )
+
+
+def _frozen(trace: Trace) -> list[object]:
+    """Every place where a trace can keep a Python value."""
+    graphs = [each for each in trace.graph.modules() if isinstance(each, fx.GraphModule)]
+    constants = [repr(each.tolist()) for each in trace.constants.values()]
+    return [[each.code for each in graphs], constants, repr(trace.calls), repr(trace.result)]
+
+
+def _require_same(on_zeros: Trace, on_noise: Trace) -> None:
+    if _frozen(on_zeros) == _frozen(on_noise):
+        return
+    names = dict.fromkeys(call.module for call in on_zeros.calls if call.shapes is not None)
+    first, *others = names
+    raise SplitError(
+        f"the code between the modules changes with the data of {first}"
+        f"{' or of a later module that reads its data' if others else ''}, and a trace would "
+        "freeze it. That module returns a number or a shape that depends on its data, or puts one "
+        "aside, as in a list. Have it return a tensor of a fixed shape, or write the stages by hand"
+    )
 
 
 def _loosen(traced: fx.GraphModule) -> None:

@@ -1,4 +1,7 @@
-"""Runs a module on zeros, for the shapes of its results, if its control flow needs values."""
+"""Runs a module on zeros, for the shapes of its results, if its control flow needs values.
+
+A second run, on noise, shows whether anything but those shapes has reached the trace.
+"""
 
 import contextlib
 import re
@@ -16,9 +19,9 @@ _PRODUCTS = re.compile(r"aten::(.*mm|convolution|.*attention.*)(\..*)?")
 class _NoProducts(_torch.DispatchMode):
     """A product of zeros is not computed, so a weight of any size takes no memory and no time."""
 
-    def __init__(self, mark: Callable[[torch.Tensor], None]) -> None:
+    def __init__(self, mark: Callable[[torch.Tensor], None], made_up: Callable[[Any], Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._mark = mark
+        self._mark, self._made_up = mark, made_up
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self._run(func, args, kwargs)
@@ -33,8 +36,9 @@ class _NoProducts(_torch.DispatchMode):
             return func(*args, **(kwargs or {}))
         each = _torch.pytree.tree_map_only
         args, kwargs = each(torch.Tensor, lambda t: t.to("meta"), (args, kwargs or {}))
+        results = func(*args, **kwargs)
         return each(
-            torch.Tensor, lambda t: torch.zeros_like(t, device="cpu"), func(*args, **kwargs)
+            torch.Tensor, lambda t: self._made_up(torch.zeros_like(t, device="cpu")), results
         )
 
 
@@ -50,20 +54,33 @@ def _zeros(value: Any) -> Any:
 
 @contextlib.contextmanager
 def in_place_of(
-    module: nn.Module, given: Any, mark: Callable[[torch.Tensor], None]
+    module: nn.Module, given: Any, mark: Callable[[torch.Tensor], None], is_noisy: bool
 ) -> Iterator[Any]:
     """Gives the arguments as zeros. Inside the block, the module's state is zeros too.
 
-    `mark` gets each tensor that is made there, since none has a true value.
+    `mark` gets each tensor that is made there, since none has a true value. With `is_noisy`, the
+    floating-point arguments and products are random, and such state is ones.
     """
+    noise = torch.Generator().manual_seed(0)  # Every rank must come to the same result.
+
+    def made_up(value: Any) -> Any:
+        if is_noisy and isinstance(value, torch.Tensor) and value.is_floating_point():
+            value.copy_(torch.randn(value.shape, generator=noise, device="cpu"))
+        return value
+
+    def constant(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+        value = int(is_noisy and like.is_floating_point())
+        return torch.full(shape, value, dtype=like.dtype, device="cpu")
+
     with _torch.without_modes(), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        state = {name: _zeros(each) for name, each in module.named_buffers(remove_duplicate=False)}
-        for name, each in module.named_parameters(remove_duplicate=False):
-            state[name] = torch.zeros((), dtype=each.dtype, device="cpu").expand(each.shape)
+        buffers = module.named_buffers(remove_duplicate=False)
+        state = {name: constant(each, _shape(each)) for name, each in buffers}
+        for name, weight in module.named_parameters(remove_duplicate=False):
+            state[name] = constant(weight, ()).expand(weight.shape)
         for each in state.values():
             mark(each)
-        with _torch.with_state(module, state), _NoProducts(mark):
-            yield _torch.pytree.tree_map(_zeros, given)
+        with _torch.with_state(module, state), _NoProducts(mark, made_up):
+            yield _torch.pytree.tree_map(lambda each: made_up(_zeros(each)), given)
 
 
 def shaped(

@@ -7,6 +7,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import distribute_tensor
 
 import disttypes
 import fakepg
@@ -55,6 +56,28 @@ def test_it_names_the_axis(is_sharded):
     disttypes.reduce_gradients(model)
     with pytest.raises(RuntimeError, match="between the ranks over 'tp'"):
         optimizer.step()
+
+
+@pytest.mark.world(2)
+def test_dtensors_alone_are_compared_once_their_module_is_reduced():
+    mesh, x = init_device_mesh("cpu", (2,)), torch.eye(2)[dist.get_rank()]
+    module = nn.ParameterList([distribute_tensor(torch.ones(2), mesh)])
+    optimizer = torch.optim.SGD(module.parameters(), 1.0)
+    (module[0].to_local() @ x).backward()
+    disttypes.reduce_gradients(module)
+    with pytest.raises(RuntimeError, match=r"differs between the ranks.*disttypes.local_shard"):
+        optimizer.step()
+
+    optimizer.zero_grad()
+    (disttypes.local_shard(module[0]) @ x).backward()
+    disttypes.reduce_gradients(module)
+    optimizer.step()
+    assert module[0].to_local().tolist() == [0, 0]
+
+    strangers = nn.Parameter(distribute_tensor(torch.ones(2), mesh))
+    (strangers.to_local() @ x).backward()
+    torch.optim.SGD([strangers], 1.0).step()
+    assert torch.equal(strangers.to_local(), 1 - x)
 
 
 def steps(gradients):

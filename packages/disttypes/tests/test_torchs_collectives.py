@@ -11,7 +11,7 @@ import torch.distributed._functional_collectives as functional
 import torch.distributed.nn.functional as differentiable
 from torch.distributed.device_mesh import init_device_mesh
 
-from disttypes import PartialTensor, ReplicatedTensor
+from disttypes import PartialTensor, ReplicatedTensor, checked
 
 c10d = torch._C._distributed_c10d
 
@@ -133,6 +133,38 @@ def test_a_gather_may_fill_a_tensor_only_if_it_reaches_all_replicas():
         dist.all_gather([*ReplicatedTensor(torch.zeros(2, 1), mesh)], x, group)
     dist.all_gather([*(out := ReplicatedTensor(torch.zeros(2, 1), mesh, axis="tp"))], x, group)
     assert out.flatten().tolist() == dist.get_process_group_ranks(group)
+
+
+@pytest.mark.world(4)
+def test_a_broadcast_may_fill_a_tensor_only_if_it_reaches_all_replicas():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    group, out = mesh.get_group("tp"), ReplicatedTensor(torch.zeros(1), mesh, axis="dp")
+    peer = 1 - group.rank()
+    (options := c10d.BroadcastOptions()).rootRank = peer
+    for call in (
+        lambda: dist.broadcast(out, group=group, group_src=peer),
+        lambda: group.broadcast(out, peer),
+        lambda: group.broadcast(tensor=out, root=peer),
+        lambda: group.broadcast([out], opts=options),
+    ):
+        with pytest.raises(RuntimeError, match="replicas are outside of this group"):
+            call()
+    source = ReplicatedTensor(torch.ones(1), mesh, axis="dp")
+    dist.broadcast(source if group.rank() else out.to_local(), group=group, group_src=1)
+    assert (source if group.rank() else out).tolist() == [1]
+
+
+@pytest.mark.world(4)
+def test_checked_finds_an_all_reduce_to_which_other_ranks_pass_plain_tensors():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    group, out = mesh.get_group("tp"), ReplicatedTensor(torch.ones(1), mesh, axis="dp")
+    with checked():
+        dist.all_reduce(out, group=group)
+        if group.rank():
+            with pytest.raises(ValueError, match=r"the result of all_reduce breaks .* over 'dp'"):
+                dist.all_reduce(out, group=group)
+        else:
+            dist.all_reduce(torch.tensor([1.0 * dist.get_rank()]), group=group)
 
 
 @pytest.mark.world(1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -18,8 +19,8 @@ from disttypes._torch import Function
 
 Gradients = tuple[torch.Tensor | None, ...]
 
-# The name and the ranks of each axis over which an all-to-all has sent gradients.
-EXCHANGED: set[tuple[str, frozenset[int]]] = set()
+# Each group over which an all-to-all has sent gradients, with its axis's name and its ranks.
+EXCHANGED = weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[str, frozenset[int]]]()
 
 
 class Reduced(Function):
@@ -123,8 +124,8 @@ class AllToAll(Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Gradients:
         begin_backward(*ctx.axes)
-        if not is_dynamo_compiling():
-            EXCHANGED.add((ctx.axes[0].name, frozenset(ranks_of(ctx.group))))
+        if not is_dynamo_compiling() and ctx.group not in EXCHANGED:
+            EXCHANGED[ctx.group] = ctx.axes[0].name, frozenset(ranks_of(ctx.group))
         return exchanges.run(gradient, ctx.exchange.reversed(), ctx.group), None, None, None
 
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from disttypes import _torch
 from disttypes._spec import REPLICATED
+from disttypes._tensor import checking
 from disttypes._tensor.call import Call
 from disttypes._tensor.meshes import ranks_of
 from disttypes._tensor.typed import Typed, group_on
@@ -37,9 +38,13 @@ def run(call: Call) -> Any:
     """The call must run untyped, or it would ask again. So must this package's own collectives."""
     before, _asked.name = _asked.name, call.rule.name
     try:
-        return call.run()
+        work = call.run()
     finally:
         _asked.name = before
+    if checking.tolerances and work is None and call.rule.name.startswith("all_reduce"):
+        for tensor in _typed_in(call.args[:1]):  # Other ranks may have passed plain ones.
+            checking.hold_to_promise(tensor, f"the result of {call.rule.name}")
+    return work
 
 
 def _typed_in(value: object) -> list[Typed]:
@@ -62,7 +67,14 @@ def _check(group: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any
     for tensor in _typed_in(written) if kind != "send" else ():
         if kind.startswith("allreduce"):
             _require_one_reduction(name, tensor, group, given)
-        elif kind != "broadcast" and not (kind.startswith("allgather") and _spans(group, tensor)):
+        elif kind == "broadcast":
+            if not _spans(group, tensor) and not _is_source(group, args, kwargs):
+                raise RuntimeError(
+                    f"{name} would write into a ReplicatedTensor whose other replicas are outside "
+                    "of this group, and may get another value. Receive into a plain tensor. If all "
+                    "of their sources are equal, pass the tensor's to_local()"
+                )
+        elif not (kind.startswith("allgather") and _spans(group, tensor)):
             raise RuntimeError(
                 f"{name} would write into a ReplicatedTensor what may differ by rank. Receive into "
                 "a plain tensor. zeros_like and new_zeros of a ReplicatedTensor keep its type"
@@ -73,6 +85,12 @@ def _spans(group: Any, tensor: Typed) -> bool:
     """Whether all replicas of the tensor are in the group. A bare backend does not say."""
     replicas = (ranks_of(group_on(tensor, axis)) for axis in tensor._type.replicated())
     return isinstance(group, dist.ProcessGroup) and set().union(*replicas) <= ranks_of(group)
+
+
+def _is_source(group: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """A broadcast takes its source as a number or in its options, and by default it is 0."""
+    root = args[1] if args[1:] else kwargs.get("root", kwargs.get("opts", 0))
+    return bool(group.rank() == getattr(root, "rootRank", root))
 
 
 def _require_one_reduction(name: str, tensor: Typed, group: Any, given: list[Any]) -> None:

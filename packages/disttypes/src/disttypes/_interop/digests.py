@@ -18,6 +18,7 @@ import torch.nn.functional as F
 
 from disttypes import _torch
 from disttypes._autograd.ledger import WHOLE, Account
+from disttypes._interop.experts import DTensorAccount
 from disttypes._spec import Axis
 from disttypes._tensor import callers, meshes
 
@@ -121,10 +122,17 @@ def _differing(rows: torch.Tensor, layout: int, group: dist.ProcessGroup) -> int
 def _broken_promise(suspects: list[tuple[Account, str, Axis]]) -> str:
     account, which, axis = suspects[0]
     others = f", or of one of the {len(suspects) - 1} after it," if suspects[1:] else ""
+    cause = (
+        "Some tensor is typed as replicated and is not. A common cause is a choice by rank, as in "
+        "x.chunk(n)[rank]: write x.shard(dim) there. To find the line, run the forward and "
+        "backward passes inside `with disttypes.checked():`"
+    )
+    if isinstance(account, DTensorAccount):
+        cause = (
+            "If its to_local() meets rank-local data, write disttypes.local_shard(parameter) "
+            "there. Otherwise some DTensor is placed as Replicate() and differs by rank"
+        )
     return (
         f"the gradient of replicated {which}{others} differs between the ranks"
-        f"{account.spec.over(axis)}, so this step would part the replicas. Some tensor is typed as "
-        "replicated and is not. A common cause is a choice by rank, as in x.chunk(n)[rank]: write "
-        "x.shard(dim) there. To find the line, run the forward and backward passes inside "
-        "`with disttypes.checked():`"
+        f"{account.spec.over(axis)}, so this step would part the replicas. {cause}"
     )

@@ -88,17 +88,18 @@ def _has_replicas(parameter: Any) -> bool:
 
 def require_one_divisor(parameters: Iterable[torch.Tensor]) -> None:
     """An expert's gradient has the terms of the whole expert axis, which FSDP does not count."""
-    for name, ranks in nodes.EXCHANGED:
+    divisors = fsdp.divisors()
+    for name, ranks in nodes.EXCHANGED.values():
         dense = {
             divisor
-            for each, divisor in fsdp.DIVISORS.items()
+            for each, divisor in divisors.items()
             if each.sharded_param.grad is not None
             if len(ranks) > 1 and ranks <= ranks_of(each.mesh_info.mesh)
         }
         managers = fsdp.managers() if len(dense) == 1 else {}
         for parameter in parameters if managers else ():
             managed = managers.get(id(parameter))
-            own = fsdp.DIVISORS.get(managed, 1) if managed else 1
+            own = divisors.get(managed, 1)
             if own not in dense and _is_expert(parameter, managed, ranks):
                 raise RuntimeError(
                     f"FSDP divides the gradients of other parameters by {min(dense):g}, and that "

@@ -28,10 +28,8 @@ _PACKAGE = "torch.distributed.fsdp"
 _ACCOUNT = "_disttypes_account"
 # Every FSDPParam. A mark on its DTensor would not last, since `to_empty` swaps that.
 _MANAGED: weakref.WeakSet[Any] = weakref.WeakSet()
-# Those whose gradient FSDP has averaged, since no other factor was set.
-_AVERAGED: weakref.WeakSet[Any] = weakref.WeakSet()
-# What it has divided the sum of each one's gradients by.
-DIVISORS: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
+# The divide factor of each one's last reduction. With None, FSDP has averaged its gradient.
+_FACTORS: weakref.WeakKeyDictionary[Any, float | None] = weakref.WeakKeyDictionary()
 
 
 class ShardAccount(ledger.Account):
@@ -133,8 +131,14 @@ def managers() -> dict[int, Any]:
 def averages_over(parameters: Iterable[torch.Tensor]) -> list[set[int]]:
     """The ranks of each mesh over which FSDP averages the gradient of one of the parameters."""
     found = managers()
-    own = [found[id(each)] for each in parameters if found.get(id(each)) in _AVERAGED]
-    return [ranks_of(mesh) for mesh in {each.mesh_info.mesh for each in own}]
+    own = [found[id(each)] for each in parameters if id(each) in found]
+    averaged = {each.mesh_info.mesh for each in own if _FACTORS.get(each, 1) is None}
+    return [ranks_of(mesh) for mesh in averaged]
+
+
+def divisors() -> dict[Any, float]:
+    """What FSDP has divided the sum of each one's gradients by."""
+    return {each: factor or each.mesh_info.mesh.size() for each, factor in _FACTORS.items()}
 
 
 def is_calling() -> bool:
@@ -217,15 +221,14 @@ def _type_unsharded(own: Any, self: Any) -> None:
 
 def _post_backward(own: Any, self: Any, *unused: Any) -> None:
     for each in self.fsdp_params:
-        (_AVERAGED.add if self.gradient_divide_factor is None else _AVERAGED.discard)(each)
-        DIVISORS[each] = self.gradient_divide_factor or each.mesh_info.mesh.size()
+        _FACTORS[each] = self.gradient_divide_factor
     typed = [account for each in self.fsdp_params if (account := account_of(each))]
     if not typed:
         own(self, *unused)
         return
     with untyped(), torch.no_grad():
         for account in typed:
-            for axis in account.fsdp_axes if account.managed in _AVERAGED else ():
+            for axis in account.fsdp_axes if self.gradient_divide_factor is None else ():
                 if exits.is_loss_whole(axis) and account.managed.mesh_info.mesh.size() > 1:
                     raise RuntimeError(
                         f"the loss is reduced over {axis.name!r}, and FSDP averages the gradient "

@@ -18,12 +18,14 @@ from disttypes._autograd import collectives, ledger
 from disttypes._autograd.ledger import LOCAL, MIXED, UNKNOWN, WHOLE, Account
 from disttypes._interop import digests, experts, fsdp, modules, patching
 from disttypes._spec import SUM, Axes, Axis, Spec
-from disttypes._tensor import callers, meshes, numbers
+from disttypes._tensor import callers, first_use, meshes, numbers
 from disttypes._tensor.meshes import ranks_of
 from disttypes._tensor.typed import Typed, retyped, spec_of
 
 # Those that were given to `leave_to_ddp`.
 DDPS: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+# Those that were given to `reduce_gradients`. A weak reference to a parameter would stop its swap.
+_REDUCED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def accounts_of(parameters: Iterable[torch.Tensor]) -> list[Account | None]:
@@ -58,6 +60,8 @@ def reduce_gradients(module: nn.Module) -> None:
     """
     typed = _named_accounts(module)
     accounts = typed | _named_accounts(module, experts.accounts_of)
+    first_use.run_deferred()  # A module of DTensors may never give a type to a tensor.
+    _REDUCED.add(module)
     for averaged in fsdp.averages_over(module.parameters()):
         for name, account in accounts.items():
             for axis in _axes_to_reduce(account):
@@ -230,25 +234,32 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, 
     numbers.stepping.add(threading.get_ident())
 
     is_compared = digests.is_due(optimizer)
+    is_ours = bool(typed) or (is_compared and _is_any_reduced(parameters))
 
     def check(loss: object = None) -> object:
         for account, which in typed:
             require_whole(account, which)
         if is_compared:
             experts.require_one_divisor(parameters)
-        if is_compared and typed:
+        if is_compared and is_ours:
             others = zip(experts.accounts_of(parameters), parameters, strict=True)
             named = [(a, f"DTensor of shape {list(each.shape)}") for a, each in others if a]
             digests.require_equal([*typed, *named])
         return loss
 
     closure = kwargs.get("closure", args[1] if args[1:] else None)
-    if not typed or not callable(closure):
+    if not is_ours or not callable(closure):
         return check()
     # A closure makes the gradients later.
     if "closure" in kwargs:
         return args, {**kwargs, "closure": lambda: check(closure())}
     return (args[0], lambda: check(closure()), *args[2:]), kwargs
+
+
+def _is_any_reduced(parameters: list[torch.Tensor]) -> bool:
+    """DTensors that this package has nothing to do with are left to their owner."""
+    reduced = {id(each) for module in _REDUCED for each in module.parameters()}
+    return any(id(each) in reduced for each in parameters)
 
 
 def _adopt_state(state: dict[str, Any], parameter: Typed, which: str) -> None:

@@ -32,6 +32,7 @@ def users_line() -> str:
 
 
 def optimizer_step() -> bool:
+    """Cheaper than `optimizer_steps`, since every typed operator of a step asks."""
     return any(frame.f_code is _torch.OPTIMIZER_STEP for frame in _frames())
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.nn.functional as differentiable
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from disttypes import PartialTensor, ReplicatedTensor, checked
 
@@ -152,6 +153,16 @@ def test_a_broadcast_may_fill_a_tensor_only_if_it_reaches_all_replicas():
     source = ReplicatedTensor(torch.ones(1), mesh, axis="dp")
     dist.broadcast(source if group.rank() else out.to_local(), group=group, group_src=1)
     assert (source if group.rank() else out).tolist() == [1]
+
+
+@pytest.mark.world(4)
+def test_zero_may_broadcast_parameters_that_have_replicas_on_another_axis():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    weights = [torch.nn.Parameter(ReplicatedTensor(torch.ones(2), mesh)) for _ in range(2)]
+    optimizer = ZeroRedundancyOptimizer(weights, torch.optim.SGD, mesh.get_group("dp"), lr=0.25)
+    (weights[0] * weights[1]).sum().backward()
+    optimizer.step()
+    assert [each.tolist() for each in weights] == [[0.75, 0.75]] * 2
 
 
 @pytest.mark.world(4)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from disttypes import _torch
 from disttypes._spec import REPLICATED
-from disttypes._tensor import checking
+from disttypes._tensor import callers, checking
 from disttypes._tensor.call import Call
 from disttypes._tensor.meshes import ranks_of
 from disttypes._tensor.typed import Typed, group_on
@@ -24,6 +24,11 @@ _TRANSFERS = re.compile(
 )
 # Reducing equal values with these changes nothing.
 _IDEMPOTENT = (dist.ReduceOp.AVG, dist.ReduceOp.MIN, dist.ReduceOp.MAX)
+# They broadcast a parameter into its own copies, so the source has the receiver's type.
+_SHARDED_OPTIMIZERS = (
+    "torch.distributed.optim.zero_redundancy_optimizer",
+    "torch.distributed.algorithms.ddp_comm_hooks.ddp_zero_hook",
+)
 
 
 class _Asked(threading.local):
@@ -68,7 +73,8 @@ def _check(group: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any
         if kind.startswith("allreduce"):
             _require_one_reduction(name, tensor, group, given)
         elif kind == "broadcast":
-            if not _spans(group, tensor) and not _is_source(group, args, kwargs):
+            is_safe = _spans(group, tensor) or _is_source(group, args, kwargs)
+            if not is_safe and not callers.within(_SHARDED_OPTIMIZERS):
                 raise RuntimeError(
                     f"{name} would write into a ReplicatedTensor whose other replicas are outside "
                     "of this group, and may get another value. Receive into a plain tensor. If all "

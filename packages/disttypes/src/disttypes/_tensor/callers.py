@@ -42,7 +42,7 @@ def optimizer_steps() -> int:
     return len({id(frame.f_locals["args"][0]) for frame in frames})
 
 
-def within(package: str) -> bool:
+def within(package: str | tuple[str, ...]) -> bool:
     return any(frame.f_globals.get("__name__", "").startswith(package) for frame in _frames())
 
 

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -24,6 +25,18 @@ from fakepg._backend import groups
 def summed():
     dist.all_reduce(x := torch.tensor([dist.get_rank() + 1]))
     return x.item()
+
+
+def test_several_threads_may_be_the_first_of_a_rank_to_use_autograd():
+    """In a bare fork, about one such start in six ends in a segmentation fault."""
+
+    def body():
+        weight, barrier = torch.ones(64, 64, requires_grad=True), threading.Barrier(4)
+        with ThreadPoolExecutor(4) as pool:
+            results = pool.map(lambda _: (barrier.wait(), weight.exp())[1], range(4))
+            return all(each.requires_grad for each in results)
+
+    assert all(fakepg.spawn(body, 1) == [True] for _ in range(40))
 
 
 def test_a_closure_runs_after_the_caller_has_used_autograd_and_threads():

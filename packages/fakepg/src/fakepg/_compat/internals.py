@@ -36,6 +36,14 @@ def current_node() -> int:
     return -1 if node is None else int(node._sequence_nr())
 
 
+def renew_autograd_engine() -> None:
+    """After a fork, torch rebuilds its engine at the first use, with no lock against other threads.
+
+    This is such a use: see `get_python_engine` in torch/csrc/autograd/python_engine.cpp.
+    """
+    torch.autograd._is_checkpoint_valid()
+
+
 def clear_dynamos_caches() -> None:
     """`init_process_group` does this, which in a fork copies every page that they refer to."""
     if "torch._dynamo" in sys.modules:

@@ -181,6 +181,7 @@ class _Server:
             ours = {*near, *streams, *self._files, *self._wakeup, self._socket.detach()}
             for file in ours - {*self._shared}:
                 os.close(file)
+            internals.renew_autograd_engine()
             sites.start_below_here()
             self._surroundings.enter()
             self._main(self._job, number, Link(link, blocking=True), *self._shared)
